@@ -1,0 +1,174 @@
+"""A BM25 index in a folder, with no server to start."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import psutil
+import tantivy
+
+from outfold.errors import UserError
+from outfold.records import Hit, Passage
+from outfold.retrieval.terms import query_words, stemmer, words
+
+FORMAT_VERSION = 1
+MARKER = "outfold-index.json"
+SOURCES = "sources.json"
+WRITER_BYTES = 256_000_000
+SCORE_DECIMALS = 4  # the order of a float sum depends on how the index is cut into segments
+
+
+def is_index(path: Path) -> bool:
+    return (Path(path) / MARKER).is_file()
+
+
+def fingerprint(passages: Iterable[Passage]) -> str:
+    """A hash of the passages and their order. An index of the same passages has the same one."""
+    digest = hashlib.sha256()
+    for passage in passages:
+        digest.update(_serialise(passage))
+    return digest.hexdigest()
+
+
+class Index:
+    """Passages on disk, searched by title and text. The folder can be copied or moved."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        if not is_index(self.folder):
+            raise UserError(f"{folder} is not an index: it has no {MARKER}.")
+        try:
+            marker = json.loads((self.folder / MARKER).read_bytes())
+            if marker["format"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{folder} is an index of format {marker['format']}, and this outfold reads format "
+                    f"{FORMAT_VERSION}. Upgrade outfold, or build the index again."
+                )
+            self.fingerprint: str = marker["fingerprint"]
+            self._sources: list[str] = json.loads((self.folder / SOURCES).read_bytes())
+            index = tantivy.Index.open(str(self.folder))
+            index.config_reader(reload_policy="manual")  # the index never changes, so nothing need watch it
+            self._searcher = index.searcher()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"The index {folder} cannot be opened ({error}). Build it again.") from error
+        self._schema = index.schema
+        self._stemmer = stemmer()
+
+    @classmethod
+    def build(cls, passages: Iterable[Passage], folder: Path) -> "Index":
+        """Index `passages` beside `folder`, then rename, so that `folder` holds a whole index or nothing."""
+        target = Path(folder).resolve()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or remove it.")
+        prefix = f".{target.name}.building-"
+        partial = target.with_name(f"{prefix}{os.getpid()}")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(target.parent, prefix)
+            partial.mkdir()
+        except OSError as error:
+            raise UserError(f"Cannot write an index at {folder}: {error.strerror}.") from error
+        try:
+            _write(passages, partial)
+            partial.replace(target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return cls(folder)
+
+    def __len__(self) -> int:
+        return self._searcher.num_docs
+
+    def sources(self) -> list[str]:
+        """Every source id, sorted."""
+        return list(self._sources)
+
+    def passages(self, source: str) -> list[Passage]:
+        """The passages of one source, in document order."""
+        key = _source_key(source)
+        count = self._searcher.doc_freq("source", key)
+        if not count:
+            return []
+        query = tantivy.Query.term_query(self._schema, "source", key, index_option="basic")
+        found = self._searcher.search(query, count, count=False, order_by_field="position", order=tantivy.Order.Asc)
+        return [self._passage(address) for _, address in found.hits]
+
+    def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]:
+        """For each query, up to `k` passages that share a term with it: best first, ties in corpus order."""
+        if isinstance(queries, str):
+            raise TypeError("search takes a list of queries")
+        return [self._search(query, min(k, len(self))) for query in queries]
+
+    def _search(self, text: str, k: int) -> list[Hit]:
+        terms = sorted(set(self._stemmer.analyze(" ".join(query_words(text)))))
+        if not terms or k < 1:
+            return []
+        query = tantivy.Query.boolean_query(
+            [(tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "terms", term, "freq")) for term in terms]
+        )
+        # Tantivy breaks ties by segment, which differs between builds, so fetch all that tie for the last place.
+        limit = k + 8
+        while True:
+            found = self._searcher.search(query, limit, count=False).hits
+            scores = [round(score, SCORE_DECIMALS) for score, _ in found]
+            if len(found) < limit or scores[-1] < scores[k - 1]:
+                break
+            limit *= 8
+        positions = self._searcher.fast_field_values("position", [address for _, address in found])
+        best = sorted(range(len(found)), key=lambda i: (-scores[i], positions[i]))[:k]
+        return [Hit(self._passage(found[i][1]), scores[i]) for i in best]
+
+    def _passage(self, address: tantivy.DocAddress) -> Passage:
+        return Passage(*json.loads(self._searcher.doc(address)["passage"][0]))
+
+
+def _serialise(passage: Passage) -> bytes:
+    fields = [passage.source, passage.title, passage.text]
+    return json.dumps(fields, ensure_ascii=False).encode(errors="surrogatepass")
+
+
+def _source_key(source: str) -> str:
+    """Tantivy drops long terms, and a source id can be any length."""
+    return hashlib.blake2b(source.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove what killed builds of this index left behind."""
+    for path in parent.iterdir():
+        owner = path.name.removeprefix(prefix)
+        is_partial = path.name.startswith(prefix) and owner.isdecimal()
+        if is_partial and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
+            shutil.rmtree(path)
+
+
+def _write(passages: Iterable[Passage], folder: Path) -> None:
+    schema = tantivy.SchemaBuilder()
+    schema.add_text_field("terms", tokenizer_name="stemmer", index_option="freq")
+    schema.add_text_field("source", tokenizer_name="raw", index_option="basic")
+    schema.add_unsigned_field("position", fast=True)
+    schema.add_bytes_field("passage", stored=True)
+    index = tantivy.Index(schema.build(), path=str(folder))
+    index.register_tokenizer("stemmer", stemmer())
+    writer = index.writer(WRITER_BYTES, num_threads=1)
+    digest = hashlib.sha256()
+    sources = set()
+    try:
+        for position, passage in enumerate(passages):
+            stored = _serialise(passage)
+            document = tantivy.Document()
+            document.add_text("terms", " ".join(words(f"{passage.title}\n{passage.text}")))
+            document.add_text("source", _source_key(passage.source))
+            document.add_unsigned("position", position)
+            document.add_bytes("passage", stored)
+            writer.add_document(document)
+            digest.update(stored)
+            sources.add(passage.source)
+        if not sources:
+            raise UserError("The corpus has no text to index. `outfold inspect` shows what was skipped, and why.")
+        writer.commit()
+    finally:
+        writer.wait_merging_threads()
+    (folder / SOURCES).write_text(json.dumps(sorted(sources)))
+    (folder / MARKER).write_text(json.dumps({"format": FORMAT_VERSION, "fingerprint": digest.hexdigest()}) + "\n")
