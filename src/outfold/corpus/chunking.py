@@ -12,15 +12,17 @@ CHARACTERS_PER_WORD = 12  # text with few spaces is measured by its length inste
 SHORT_PARAGRAPH_WORDS = 12
 WRAPPED_LINE_CHARACTERS = range(45, 161)
 
-_INVISIBLE = regex.compile("[\x00-\x08\x0e-\x1b\x7f\u00ad\ufeff]")
+_INVISIBLE = regex.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\ufeff]")
 _SURROGATE = regex.compile("[\ud800-\udfff]")
 _OWN_LINE = regex.compile(r"[-*+•◦▪] |\d{1,3}[.)] |#{1,6} |\||.* \| ")  # list items, headings and table rows
 _UNSPACED_JOIN = regex.compile(f"[{UNSPACED}，。、；：]{{2}}")
+_UNSPACED_START = regex.compile(f"[{UNSPACED}]")
+_FINISHED = regex.compile(r"(?![?？؟])\p{Sentence_Terminal}\W*$")  # a question goes with its answer
 _WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}{{0,4}}[，。、]?\s?|[^\s{UNSPACED}]{{1,24}}\s?|\s")
 
 
 def clean(text: str) -> str:
-    """Drop control characters and byte-order marks, and replace half characters, which JSON escapes can hold."""
+    """Drop colour codes, control characters and byte-order marks. Replace half characters, which JSON can hold."""
     return _SURROGATE.sub("\ufffd", _INVISIBLE.sub("", text))
 
 
@@ -63,12 +65,16 @@ def _line_joint(previous: str, line: str) -> str:
 
 
 def _join_short(paragraphs: Iterator[str], short: int) -> Iterator[str]:
-    """A short paragraph, such as a heading, goes with the next one; at the end of the text, with the one before."""
+    """A heading or short paragraph goes with what follows. One that ends a section goes with what came before."""
     complete: list[str] = []
     waiting: list[str] = []
     for paragraph in paragraphs:
+        is_heading = _is_heading(paragraph, short)
+        if is_heading and complete and waiting and not _is_heading(waiting[0], short):
+            complete += waiting
+            waiting = []
         waiting.append(paragraph)
-        if _size(paragraph) >= short:
+        if not is_heading and sum(map(_size, waiting)) >= short:
             if complete:
                 yield "\n".join(complete)
             complete, waiting = waiting, []
@@ -76,12 +82,16 @@ def _join_short(paragraphs: Iterator[str], short: int) -> Iterator[str]:
         yield "\n".join(complete + waiting)
 
 
+def _is_heading(paragraph: str, short: int) -> bool:
+    return "\n" not in paragraph and not _FINISHED.search(paragraph[-5:]) and _size(paragraph) < 2 * short
+
+
 def _split_long(sentence: str, words: int) -> list[str]:
     """Cut a sentence that no passage can hold into equal parts, between words where it has any."""
     if _size(sentence) <= 2 * words:
         return [sentence]
     atoms = _WORD.findall(sentence)
-    ends = list(accumulate(0.5 if regex.match(f"[{UNSPACED}]", atom) else _size(atom) for atom in atoms))
+    ends = list(accumulate(0.5 if _UNSPACED_START.match(atom) else _size(atom) for atom in atoms))
     share = ends[-1] / math.ceil(ends[-1] / words)
     cuts = [0, *(i for i in range(1, len(atoms)) if (ends[i] - 1e-6) // share > (ends[i - 1] - 1e-6) // share)]
     parts = ["".join(atoms[start:end]) for start, end in pairwise([*cuts, len(atoms)])]

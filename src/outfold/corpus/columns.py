@@ -70,7 +70,7 @@ def answers_in(value: Any) -> tuple[str, ...]:
     """The answers in a text, a number or a list, or in a cell that holds a list as JSON, Python or NumPy prints it."""
     if isinstance(value, str):
         value = _printed_list(value.strip())
-    return tuple(dict.fromkeys(strings(value)))
+    return tuple(dict.fromkeys(" ".join(answer.split()) for answer in strings(value)))
 
 
 def _printed_list(cell: str) -> list[Any] | str:

@@ -78,12 +78,15 @@ def _find_header(sample: list[str], delimiters: str, named: frozenset[str]) -> t
 
 
 def _steadiest(sample: list[str], delimiters: str) -> str:
-    """The delimiter that cuts the most rows into one same number of cells."""
+    """The delimiter that cuts the most rows into one same number of cells, and then into the most."""
 
-    def agreeing_rows(delimiter: str) -> int:
+    def agreeing_rows(delimiter: str) -> tuple[int, int]:
         widths = Counter(len(cells) for _, cells in _sample_records(sample, delimiter) if len(cells) > 1)
-        return max(widths.values(), default=0)
+        return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
 
+    # Prose is full of commas and has no tabs, so tabs on every line settle it.
+    if all("\t" in line for line in sample if line.strip()):
+        return "\t"
     return max(delimiters, key=agreeing_rows)
 
 

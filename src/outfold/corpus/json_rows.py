@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from outfold.corpus.columns import Row, as_row, strings
 from outfold.corpus.files import MAX_FILE_CHARACTERS, MAX_ROW_CHARACTERS, Unreadable, open_text, suffix
-from outfold.corpus.layouts import ANSWER, MAIN_COLUMNS, QUESTION, TITLE
+from outfold.corpus.layouts import KNOWN_COLUMNS, MAIN_COLUMNS
 from outfold.text import word_count
 
 MAX_NESTING = 100
@@ -46,16 +46,14 @@ def _unwrap(value: Row, named: frozenset[str]) -> list[Any]:
     """The rows of a file that is one object: `{"data": [...]}`, `{id: row}`, `{title: text}`, or a single row."""
     row = as_row(value)
     lists = {key: item for key, item in row.items() if isinstance(item, list) and item and isinstance(item[0], dict)}
-    if "data" in lists:
-        return lists["data"]
     own = {key for key in row if key in MAIN_COLUMNS | named | {"paragraphs", "ctxs"}}
-    if own - (lists.keys() - {"paragraphs", "ctxs"}) and not _is_keyed_text(value, row):
+    if own - (lists.keys() - {"paragraphs", "ctxs"}) and not _is_keyed_text(row, named):
         return [value]
-    if len(lists) == 1:
-        return next(iter(lists.values()))
+    if "data" in lists or len(lists) == 1:
+        return lists.get("data") or next(iter(lists.values()))
     if all(isinstance(item, dict) for item in value.values()):
         return [{"id": key} | item for key, item in value.items()]
-    if _is_keyed_text(value, row):
+    if _is_keyed_text(row, named):
         return [
             {"title": key, "sentences": item} if isinstance(item, list) else {"title": key, "text": item}
             for key, item in value.items()
@@ -63,15 +61,13 @@ def _unwrap(value: Row, named: frozenset[str]) -> list[Any]:
     return [value]
 
 
-def _is_keyed_text(value: Row, row: Row) -> bool:
+def _is_keyed_text(row: Row, named: frozenset[str]) -> bool:
     """Whether the keys are titles. Settings files map names to strings too, but not to prose."""
-    if not all(isinstance(item, str | list) for item in value.values()):
+    if not all(isinstance(item, str | list) for item in row.values()):
         return False
-    if len(value) < 30 and any(key in MAIN_COLUMNS for key in row):
-        return False  # among many titles, one may well be "Article"
-    if any(key in row for key in QUESTION) and any(key in row for key in (*ANSWER, *TITLE)):
+    if len(row) < 30 and row.keys() & (KNOWN_COLUMNS | named):  # among many titles, one may well be "Article"
         return False
-    return 2 * sum(word_count(" ".join(strings(item))[:200]) >= 4 for item in value.values()) > len(value)
+    return 2 * sum(word_count(" ".join(strings(item))[:200]) >= 4 for item in row.values()) > len(row)
 
 
 def _too_deep(value: Any) -> bool:

@@ -16,12 +16,12 @@ TEXT: Names = (
 TITLE: Names = ("title", "wikipedia_title", "document_title", "doc_title", "metadata.title")
 DOCUMENT_ID: Names = ("document_id", "doc_id", "documentid", "docid", "wikipedia_id", "article_id", "source_id")
 ROW_ID: Names = ("id", "_id", "chunk_id", "passage_id")
-ORIGIN: Names = ("source", "metadata.source", "url", "file", "filename", "file_name", "path")
+ORIGIN: Names = ("source", "metadata.source", "url", "file", "filename", "file_name", "path", "document", "article")
 QUESTION: Names = ("question", "questions", "query", "question_text", "input")
 ANSWER: Names = (
-    *("golden_answers", "answers", "answers.text", "answer", "answer.value", "possible_answers", "answer(s)"),
+    *("golden_answers", "answers", "answers.text", "answer", "answer.value", "answer.text", "possible_answers"),
     *("gold_answers", "gold_answer", "reward_model.ground_truth.target", "reward_model.ground_truth", "ground_truth"),
-    *("output.answer", "short_answers"),
+    *("output.answer", "short_answers", "answer(s)"),
 )
 ALIASES: Names = ("answer_aliases", "answer.aliases", "aliases")
 GOLD_SOURCE: Names = (*DOCUMENT_ID, "nq_annotated_gold.title", *TITLE, "source")

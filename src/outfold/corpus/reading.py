@@ -54,7 +54,8 @@ def read_questions(
                 raise
             corpus.reporter(table.name)(error.reason)
     if not questions:
-        raise UserError(f"{path} holds no questions with answers. They are read from JSON, CSV, TSV and Parquet files.")
+        cause = "No row has both." if tables else "They are read from JSON, JSON Lines, CSV, TSV and Parquet files."
+        raise UserError(f"{path} holds no questions with answers. {cause}")
     return questions
 
 

@@ -71,9 +71,12 @@ def table_questions(table: Table, settings: CorpusSettings, report: Report) -> I
     def fits(layout: QuestionLayout, item: Row) -> bool:
         return _has_any(item, layout.question) and _has_any(item, layout.answer)
 
+    def asks(row: Row) -> bool:
+        return any(_first(row, layout.question) for layout in candidates(row))
+
     unanswerable = []
     options = "--set corpus.question_column=NAME --set corpus.answer_column=NAME"
-    for number, layout, items in _match(table, candidates, fits, "questions with answers", options, report):
+    for number, layout, items in _match(table, candidates, fits, "questions with answers", options, report, asks):
         for item in items:
             asked = first_strings(item, layout.question)
             answers = next(filter(None, (answers_in(lookup(item, name)) for name in layout.answer)), ())
@@ -83,7 +86,7 @@ def table_questions(table: Table, settings: CorpusSettings, report: Report) -> I
                 text = asked[-1].rpartition(layout.after)[2] if layout.after else asked[0]
                 aliases = (alias for name in layout.aliases for alias in answers_in(lookup(item, name)))
                 source = _first(item, _named(table, item, id=_id_column(settings)).get("id", layout.source))
-                yield Question(text.strip(), tuple(dict.fromkeys((*answers, *aliases))), source or None)
+                yield Question(" ".join(text.split()), tuple(dict.fromkeys((*answers, *aliases))), source or None)
             elif asked or answers:
                 cause = f"the question '{asked[-1]:.60}' has no answer" if asked else "an answer has no question"
                 raise table.fault(f"{cause}. Fill it in or remove the row.", number)
@@ -140,9 +143,8 @@ def _read_text(item: Row, layout: TextLayout) -> _Text:
     if document_id == item.get("docid") and layout.document_id is layouts.DOCUMENT_ID:
         document_id = _CHUNK_NUMBER.sub("", document_id)  # Mr. TyDi and MIRACL write article#passage
     row_id = "" if layout.ids is Ids.QUESTIONS else _first(item, layout.row_id)
-    if tuple(item) == ("id", "text", "title") and row_id.isdecimal() and not row_id.startswith("0"):
-        layout = replace(layout, ids=Ids.CHUNKS)  # DPR's passages
-    return _Text(text, title, document_id, row_id, _first(item, layouts.ORIGIN), layout)
+    origin = _first(item, layouts.ORIGIN)  # a `document` column is either the text or the name of its document
+    return _Text(text, title, document_id, row_id, "" if origin in parts else origin, layout)
 
 
 def _split_title(text: str, title: str) -> tuple[str, str]:
@@ -157,9 +159,13 @@ def _split_title(text: str, title: str) -> tuple[str, str]:
 
 
 def _ids_number_chunks(table: Table, settings: CorpusSettings) -> bool:
-    """Whether numbered rows share a title before any id repeats. In a file of chunks this is known within rows."""
-    ids, groups = set(), set()
-    origin_repeats = False
+    """Whether numbered rows share a title before any id repeats, or the ids of titled rows merely count them.
+
+    This reads the table a second time, but in a file of chunks only as far as the second chunk of a document.
+    """
+    ids: set[int] = set()
+    groups: set[int] = set()
+    origin_repeats, counting = False, True
     for found in _texts(table, settings, lambda _: None):
         group = found.title or found.origin
         if not found.row_id or not group:
@@ -170,11 +176,12 @@ def _ids_number_chunks(table: Table, settings: CorpusSettings) -> bool:
             if found.title:
                 return True
             origin_repeats = True
+        counting &= bool(found.title) and found.row_id.removesuffix(".0") in (str(len(ids)), str(len(ids) + 1))
         ids.add(hash(found.row_id))
         groups.add(hash(group))
         if origin_repeats and len(groups) > 1:  # one `source` on every row names the collection, not a document
             return True
-    return False
+    return counting
 
 
 def _match(
@@ -184,9 +191,11 @@ def _match(
     wanted: str,
     options: str,
     report: Report,
+    must_fit: Callable[[Row], bool] = lambda row: False,
 ) -> Iterator[tuple[int, Any, list[Row]]]:
     """Each row's number, the first layout that fits it, and the items which that layout finds in it."""
     unmatched: list[int] = []
+    misfit = None
     first: Row = {}
     matched = False
     for number, row in table.rows():
@@ -199,6 +208,8 @@ def _match(
                 break
         else:
             unmatched.append(number)
+            if not misfit and must_fit(row):
+                misfit = table.fault(f"other rows hold {wanted}, but here {_describe(row)}.", number)
             if not matched and len(unmatched) == ROWS_TO_RECOGNISE:
                 break
     if not first:
@@ -207,6 +218,8 @@ def _match(
         numbers = ", or give column numbers if there is no header" if table.spreadsheet else ""
         cause = f"no {wanted} found: {_describe(first)}. Choose with {options}{numbers}."
         raise NoLayout(table.path, cause, f"{table.unit} {unmatched[0]}")
+    if misfit:
+        raise misfit
     _report_rows(table, unmatched, f"without the columns for {wanted}", report)
 
 

@@ -74,9 +74,13 @@ class Index:
         try:
             _write(passages, partial)
             partial.replace(target)
+        except (OSError, ValueError) as error:
+            if isinstance(error, ValueError) and "os error" not in str(error).lower():  # how tantivy reports one
+                raise
+            raise UserError(f"Cannot write an index at {folder}: {error}") from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return cls(folder)
+        return cls(target)
 
     def __len__(self) -> int:
         return self._searcher.num_docs
