@@ -1,10 +1,22 @@
-"""Typed settings."""
+"""Typed settings: defaults, then a preset, then a TOML file, then overrides."""
 
-from pydantic import BaseModel, ConfigDict, Field
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import model_validator
+
+from outfold.errors import UserError
+
+PRESETS = ("smoke", "quick", "standard", "paper")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class CorpusSettings(Section):
@@ -16,3 +28,138 @@ class CorpusSettings(Section):
     id_column: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
+
+
+class EngineSettings(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    lora_rank: PositiveInt = 16
+    micro_batch_tokens: PositiveInt = 1024
+    rollout_groups: PositiveInt = 64
+
+
+class AgentSettings(Section):
+    decoding: Literal["auto", "free", "guided"] = "auto"
+    turns: int = Field(3, ge=2)
+    top_k: PositiveInt = 2
+    passage_tokens: PositiveInt = 256
+    turn_tokens: PositiveInt = 512
+    response_tokens: int = Field(2560, ge=32)
+
+
+class WarmSettings(Section):
+    mode: Literal["auto", "always", "never"] = "auto"
+    examples: PositiveInt = 400
+    batch: PositiveInt = 8
+    learning_rate: PositiveFloat = 5e-4
+
+
+class ProposerSettings(Section):
+    updates: int = Field(3, ge=0)
+    batch: PositiveInt = 32
+    learning_rate: PositiveFloat = 2e-5
+    hop_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (9, 1, 0, 0)
+    source_sentences: PositiveInt = 1
+    source_tokens: PositiveInt = 256
+
+    @model_validator(mode="after")
+    def _some_hop_count(self) -> "ProposerSettings":
+        if not any(self.hop_weights):
+            raise ValueError("hop_weights needs a weight above 0")
+        return self
+
+
+class AdmissionSettings(Section):
+    questions: PositiveInt = 640
+    candidates: PositiveInt = 1
+    attempts: PositiveInt = 6
+    strict: bool = True
+
+
+class SolverSettings(Section):
+    updates: PositiveInt = 40
+    batch: PositiveInt = 16
+    rollouts: int = Field(5, ge=2)
+    learning_rate: PositiveFloat = 1e-4
+    auxiliary_budget: PositiveFloat = 0.2
+
+
+class Config(Section):
+    model: str | None = None
+    method: Literal["default", "crossfit", "coupled", "supervised"] = "default"
+    msv: bool = False
+    seed: int = Field(0, ge=0)
+    rounds: PositiveInt = 3
+    gradient_clip: PositiveFloat = 1.0
+    probe_questions: int = Field(64, ge=0)
+    corpus: CorpusSettings = CorpusSettings()
+    engine: EngineSettings = EngineSettings()
+    agent: AgentSettings = AgentSettings()
+    warm: WarmSettings = WarmSettings()
+    proposer: ProposerSettings = ProposerSettings()
+    admission: AdmissionSettings = AdmissionSettings()
+    solver: SolverSettings = SolverSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Config":
+        if self.method == "supervised":
+            if self.msv:
+                raise ValueError("msv checks a proposer's labels, and the supervised method has no proposer")
+        elif any(self.proposer.hop_weights[self.agent.turns :]):
+            raise ValueError(f"proposer.hop_weights asks for more hops than agent.turns ({self.agent.turns}) allows")
+        return self
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as dotted keys."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def parse_override(assignment: str) -> tuple[str, Any]:
+    """KEY=VALUE. A value in brackets is a TOML list; any other stays text until its setting's type reads it."""
+    key, equals, value = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise UserError(f"--set takes KEY=VALUE, such as solver.updates=10; got {assignment!r}.")
+    if not value.startswith("["):
+        return key, value
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"The value of {key} is not a list such as [4, 3, 2, 1]: {value}") from error
+
+
+def load_config(preset: str = "standard", file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    if preset not in PRESETS:
+        raise UserError(f"Unknown preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
+    layers = [tomllib.loads((files("outfold") / "presets" / f"{preset}.toml").read_text("utf-8"))]
+    if file is not None:
+        try:
+            layers.append(tomllib.loads(file.read_text("utf-8-sig")))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read the settings in {file}: {error}") from error
+    return override(Config(), *layers, overrides or {})
+
+
+def override(config: Config, *layers: Mapping[str, Any]) -> Config:
+    """`config` with each layer of nested or dotted keys applied in turn."""
+    tree = config.model_dump()
+    known = dict(flatten(tree))
+    for key, value in (item for layer in layers for item in flatten(layer)):
+        if key not in known:
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            raise UserError(f"Unknown setting {key!r}." + (f" Did you mean {' or '.join(close)}?" if close else ""))
+        section, _, name = key.rpartition(".")
+        (tree[section] if section else tree)[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "value_error":
+            raise UserError(f"Bad settings: {message}.") from error
+        where = ".".join(map(str, problem["loc"]))
+        raise UserError(f"Bad value {problem['input']!r} for {where}: {message}.") from error

@@ -1,5 +1,11 @@
 """Failures that are shown to the user as a message, without a traceback."""
 
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
 
 class UserError(Exception):
     """The input or settings are at fault. The message names the cause and, where there is one, the fix."""
@@ -7,3 +13,16 @@ class UserError(Exception):
 
 class Outage(Exception):
     """Something the run depends on has failed. No score is recorded, and the same command resumes the run."""
+
+
+def with_retries(call: Callable[[], Result], what: str, attempts: int = 3, pause: float = 0.2) -> Result:
+    """The result of `call`. If it keeps failing, an Outage that names `what`."""
+    for attempt in range(attempts):
+        try:
+            return call()
+        except (UserError, Outage):
+            raise
+        except Exception as error:
+            failure = error
+            time.sleep(pause * 2**attempt * (attempt + 1 < attempts))
+    raise Outage(f"{what} failed {attempts} times, last with {type(failure).__name__}: {failure}") from failure

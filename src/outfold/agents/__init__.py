@@ -1,0 +1,1 @@
+"""One multi-turn episode loop, and the proposer and solver that act in it."""

@@ -1,0 +1,164 @@
+"""The episode loop, for every role: act, search, read the results, until an answer or the end of a budget."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from outfold.agents import guided, prompts
+from outfold.agents.chat import Chat
+from outfold.agents.episode import Action, Episode, Propose, Solve, Stop, Task
+from outfold.agents.free import FreeTurn
+from outfold.agents.guided import GuidedTurn
+from outfold.config import AgentSettings
+from outfold.engine.trace import record
+from outfold.errors import UserError, with_retries
+from outfold.records import Hit, Passage
+from outfold.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from outfold.engine.adapter import Adapter
+    from outfold.engine.engine import Engine
+
+TITLE_TOKENS, QUESTION_TOKENS = 32, 1024
+Turn = FreeTurn | GuidedTurn
+
+
+class Retriever(Protocol):
+    def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]: ...
+
+
+class Agent:
+    """A model, a search tool and the budgets they work under. The adapter decides which role it plays well."""
+
+    def __init__(self, engine: "Engine", retriever: Retriever, settings: AgentSettings, source_tokens: int = 256) -> None:
+        self.engine, self.retriever, self.settings, self.source_tokens = engine, retriever, settings, source_tokens
+        self.guided = settings.decoding == "guided"
+        self.chat = Chat(engine.tokenizer, engine.end_tokens, thinking=not self.guided)
+
+    def run(
+        self,
+        adapter: "Adapter | None",
+        tasks: Sequence[Task],
+        *,
+        rollouts: int = 1,
+        seed: int | None = None,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> list[list[Episode]]:
+        """`rollouts` episodes of each task: sampled at temperature 1, or greedy if there is no seed."""
+        groups = [[self._open(task) for _ in range(rollouts)] for task in tasks]
+        size = self.engine.settings.rollout_groups
+        for start in range(0, len(groups), size):
+            batch = groups[start : start + size]
+            episodes = [episode for group in batch for episode in group]
+            first = start * rollouts
+            seeds = None if seed is None else [derive_seed(seed, first + index) for index in range(len(episodes))]
+            traces = [[episode.trace for episode in group] for group in batch]
+            self._play(episodes, self.engine.session(adapter, traces, seeds).generate, self.retriever)
+            advance(len(batch))
+        return groups
+
+    def demonstrate(self, task: Task, actions: Sequence[Action], retriever: Retriever) -> Episode | None:
+        """The guided episode in which the agent takes these actions, or None if the grammar forbids one."""
+        episode = self._open(task)
+
+        def write(turns: Mapping[int, Turn]) -> None:
+            turn = turns[0]
+            assert isinstance(turn, GuidedTurn)
+            for token in turn.spell(actions[len(episode.actions)]) or ():
+                if turn.choice and (token in turn.choice.ids or turn.choice.prose):
+                    record(episode.trace, turn, token)
+                else:
+                    break
+
+        self._play([episode], write, retriever)
+        return episode if episode.stop is Stop.ANSWERED else None
+
+    def _play(self, episodes: list[Episode], generate: Callable[[Mapping[int, Turn]], None], retriever: Retriever) -> None:
+        while turns := {index: self._turn(episode) for index, episode in enumerate(episodes) if episode.stop is None}:
+            generate(turns)
+            for index, turn in turns.items():
+                episodes[index].actions.append(turn.action)
+                episodes[index].stop = self._stop(episodes[index], turn)
+            searching = [episode for episode in episodes if episode.stop is None]
+            found = self._search(retriever, list(dict.fromkeys(episode.searches[-1] for episode in searching)))
+            for episode in searching:
+                self._inform(episode, found[episode.searches[-1]])
+
+    def _turn(self, episode: Episode) -> Turn:
+        if not self.guided:
+            return FreeTurn(self.chat, episode, self.settings.turn_tokens)
+        may_search = self._has_turn_left(episode, 1) and self._room_for_results(episode) > guided.QUERY_TOKENS + 64
+        return GuidedTurn(self.chat, episode, may_search=may_search)
+
+    def _has_turn_left(self, episode: Episode, after: int = 0) -> bool:
+        reads_only = isinstance(episode.task, Solve) and episode.task.reading
+        return not reads_only and len(episode.actions) + after < self.settings.turns
+
+    def _stop(self, episode: Episode, turn: Turn) -> Stop | None:
+        if turn.action.answer is not None:
+            return Stop.ANSWERED
+        if turn.action.query is None:
+            return Stop.OUT_OF_TOKENS if turn.exhausted else Stop.NO_ACTION
+        if not self._has_turn_left(episode):
+            return Stop.OUT_OF_TURNS
+        return Stop.OUT_OF_TOKENS if self._room_for_results(episode) <= 0 else None
+
+    def _search(self, retriever: Retriever, queries: list[str]) -> dict[str, list[Passage]]:
+        def search() -> dict[str, list[Passage]]:
+            results = retriever.search(queries, self.settings.top_k)
+            return {query: [hit.passage for hit in hits] for query, hits in zip(queries, results, strict=True)}
+
+        return with_retries(search, "Search") if queries else {}
+
+    def _open(self, task: Task) -> Episode:
+        episode, chat = Episode(task), self.chat
+        ids = episode.trace.ids
+        ids += chat.before_user + chat.markup(prompts.instruction(task, self.guided))
+        given = (task.seed,) if isinstance(task, Propose) else task.reading
+        if given:
+            limit = self.source_tokens if isinstance(task, Propose) else self.settings.passage_tokens
+            self._show(episode, given, limit, self.settings.response_tokens)
+        ids += self._closing(task, after_passages=bool(given))
+        episode.token_limit = min(len(ids) + self.settings.response_tokens, self.engine.context_tokens or 2**31)
+        if self._room_for_results(episode) < 0:
+            raise UserError(
+                f"A prompt of {len(ids)} tokens leaves no room to answer, with agent.response_tokens at "
+                f"{self.settings.response_tokens} and a model context of {self.engine.context_tokens}."
+            )
+        return episode
+
+    def _closing(self, task: Task, *, after_passages: bool) -> tuple[int, ...]:
+        """The end of a user turn. The question is repeated after passages, which small models need."""
+        if isinstance(task, Propose):
+            return self.chat.before_reply
+        asked = self.chat.text(f" {task.question}")
+        if len(asked) > QUESTION_TOKENS:
+            raise UserError(f"A question may have {QUESTION_TOKENS} tokens; {task.question[:60]!r}... has {len(asked)}.")
+        return self.chat.markup("\n" * after_passages + "Question:") + asked + self.chat.before_reply
+
+    def _room_for_results(self, episode: Episode) -> int:
+        """Tokens left for passages, once the turn's frame and a final answer are set aside."""
+        frame = len(self.chat.after_reply) + len(self._closing(episode.task, after_passages=True)) + guided.TAG_TOKENS
+        return episode.room - frame - guided.ANSWER_TOKENS - guided.QUESTION_TOKENS * isinstance(episode.task, Propose)
+
+    def _inform(self, episode: Episode, passages: Sequence[Passage]) -> None:
+        room = self._room_for_results(episode)
+        episode.trace.ids += self.chat.after_reply
+        self._show(episode, passages, self.settings.passage_tokens, room)
+        episode.trace.ids += self._closing(episode.task, after_passages=True)
+
+    def _show(self, episode: Episode, passages: Sequence[Passage], limit: int, room: int) -> None:
+        chat, ids = self.chat, episode.trace.ids
+        ids += chat.markup("<information>\n")
+        end = len(ids) + room
+        for passage in passages:
+            title = chat.quotable(f" {passage.title}", TITLE_TOKENS)
+            heading = chat.markup("#") + title.ids + chat.markup(":")
+            left = end - len(ids) - len(heading) - len(chat.markup("\n"))
+            if left <= 0:
+                break
+            text = chat.quotable(f" {passage.text}", min(limit, left))
+            ids += heading + text.ids + chat.markup("\n")
+            if passage not in episode.evidence:
+                episode.evidence.append(passage)
+                episode.quotables += [text, title]
+        ids += chat.markup("</information>")

@@ -1,0 +1,75 @@
+"""One role's LoRA weights and their optimiser. The weights are one flat vector, so a step is a few large operations."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+from torch.optim.adam import adam
+
+from outfold.engine.linear import LoraLinear
+
+SCALE = 2  # LoRA's alpha over its rank
+
+
+class Adapter:
+    def __init__(self, layers: Mapping[str, LoraLinear], rank: int, device: torch.device, seed: int) -> None:
+        """A new adapter changes nothing: B is zero, and A is drawn as PEFT draws it."""
+        self.shapes: dict[str, tuple[int, int]] = {}
+        for name, layer in layers.items():
+            self.shapes[f"base_model.model.{name}.lora_A.weight"] = (rank, layer.in_features)
+            self.shapes[f"base_model.model.{name}.lora_B.weight"] = (layer.out_features, rank)
+        weights = torch.zeros(sum(map(math.prod, self.shapes.values())))
+        generator = torch.Generator().manual_seed(seed)
+        for down in self.split(weights)[::2]:
+            down.uniform_(-(down.shape[1] ** -0.5), down.shape[1] ** -0.5, generator=generator)
+        self.weights = weights.to(device)
+        self.moments: dict[str, Tensor] = {}
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat vector as A, B, A, B, ... in layer order."""
+        parts = flat.split([math.prod(shape) for shape in self.shapes.values()])
+        return [part.view(shape) for part, shape in zip(parts, self.shapes.values(), strict=True)]
+
+    def named_weights(self) -> dict[str, Tensor]:
+        return dict(zip(self.shapes, self.split(self.weights), strict=True))
+
+    def step(self, gradient: Tensor, learning_rate: float, clip: float) -> float:
+        """One Adam step. Returns the gradient's norm; if that is not finite, nothing has changed."""
+        norm = float(gradient.norm())
+        if not math.isfinite(norm):
+            return norm
+        if not self.moments:
+            self.moments = {name: torch.zeros_like(self.weights) for name in ("mean", "square")}
+            self.moments["steps"] = self.weights.new_zeros(())
+        adam(
+            [self.weights],
+            [gradient * min(1.0, clip / (norm + 1e-6))],
+            [self.moments["mean"]],
+            [self.moments["square"]],
+            [],
+            [self.moments["steps"]],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=learning_rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+        return norm
+
+    def serialise(self, *, optimiser: bool) -> bytes:
+        """Safetensors under PEFT's key names."""
+        tensors = {name: weight.clone() for name, weight in self.named_weights().items()}
+        if optimiser:
+            tensors |= {f"adam.{name}": moment for name, moment in self.moments.items()}
+        return save(tensors)
+
+    def load(self, path: Path) -> None:
+        tensors = load_file(path, device=str(self.weights.device))
+        self.weights = torch.cat([tensors[name].flatten() for name in self.shapes])
+        self.moments = {name[5:]: moment.clone() for name, moment in tensors.items() if name.startswith("adam.")}

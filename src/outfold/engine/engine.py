@@ -1,0 +1,125 @@
+"""One frozen base model, sampled from and trained through any number of LoRA adapters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from outfold.config import EngineSettings
+from outfold.engine import tree
+from outfold.engine.adapter import SCALE, Adapter
+from outfold.engine.gradient import Weighted, backward, micro_batches
+from outfold.engine.head import Head
+from outfold.engine.linear import wrap_linear_layers
+from outfold.engine.loading import load_model
+from outfold.engine.plain import PlainCache, plain_hidden
+from outfold.engine.session import Session
+from outfold.engine.trace import Trace
+from outfold.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What a step did. It is not `applied` if no trace had weight, or if the gradient was not finite."""
+
+    applied: bool
+    loss: float | None = None
+    gradient_norm: float | None = None
+    dropped: bool = False
+
+
+class Engine:
+    def __init__(self, model_name: str, settings: EngineSettings) -> None:
+        self.settings = settings
+        model, self.tokenizer = load_model(model_name, settings)
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.shares_prefixes: bool = model.config._attn_implementation == tree.ATTENTION
+        self.context_tokens: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        ends = model.generation_config.eos_token_id
+        self.end_tokens = frozenset([*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]) - {None}
+        self.body = model.base_model
+        self.head = Head(model, self._prose_tokens)
+        self.layers = wrap_linear_layers(model, self.body)
+        self.micro_batch_tokens = settings.micro_batch_tokens
+
+    def _prose_tokens(self) -> list[int]:
+        added = self.tokenizer.added_tokens_decoder
+        pieces = self.tokenizer.batch_decode([[token] for token in range(min(len(self.tokenizer), len(self.head.weight)))])
+        return [token for token, piece in enumerate(pieces) if token not in added and not set(piece) & set("<>\n\r")]
+
+    def new_adapter(self, seed: int = 0) -> Adapter:
+        return Adapter(self.layers, self.settings.lora_rank, self.device, seed)
+
+    def session(self, adapter: Adapter | None, groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None) -> Session:
+        """Start sampling these traces, greedily if there are no seeds. Those of a group share their cache.
+
+        The session holds a copy of the adapter as it is now, so a cache never mixes versions.
+        """
+        cache: tree.TreeCache | PlainCache
+        if self.shares_prefixes:
+            rows = [row for row, group in enumerate(groups) for _ in group]
+            cache = tree.TreeCache(self.body, self.device, rows, self.micro_batch_tokens)
+        else:
+            cache = PlainCache(self.body, self.device)
+        weights = None if adapter is None else self._working_copy(adapter)
+        traces = [trace for group in groups for trace in group]
+        return Session(cache, self.head, traces, seeds, partial(self._use, weights))
+
+    def gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
+        """The loss and its flat gradient, or None if no trace has weight. Short of memory, it halves its passes."""
+        while True:
+            try:
+                return self._gradient(adapter, groups)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.micro_batch_tokens <= 64:
+                    raise UserError(
+                        "Out of memory training on one episode at a time. "
+                        "Lower agent.response_tokens or agent.top_k, or use a smaller model."
+                    ) from error
+                self.micro_batch_tokens //= 2
+
+    def update(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float) -> Update:
+        result = self.gradient(adapter, groups)
+        if result is None:
+            return Update(applied=False)
+        norm = adapter.step(result[1], learning_rate, clip)
+        return Update(True, result[0], norm) if norm < torch.inf else Update(applied=False, dropped=True)
+
+    def _gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
+        batches = list(micro_batches(groups, self.micro_batch_tokens, self.shares_prefixes))
+        if not batches:
+            return None
+        weights = [weight.requires_grad_() for weight in self._working_copy(adapter)]
+        self._use(weights)
+        hidden_states = partial(tree.tree_hidden if self.shares_prefixes else plain_hidden, self.body, self.device)
+        loss, total = 0.0, torch.zeros_like(adapter.weights)
+        parts = adapter.split(total)
+        for batch in batches:
+            loss += backward(hidden_states, self.head, batch)
+            for part, weight in zip(parts, weights, strict=True):
+                if weight.grad is not None:  # an expert that no token was routed to has none
+                    part += weight.grad  # summed in float32, whatever the model's precision
+                    weight.grad = None
+        for up in parts[1::2]:
+            up *= SCALE
+        return loss, total
+
+    def _working_copy(self, adapter: Adapter) -> list[Tensor]:
+        """A and B in the model's precision, with LoRA's scale folded into B."""
+        weights = adapter.split(adapter.weights.to(self.dtype, copy=True))
+        for up in weights[1::2]:
+            up *= SCALE
+        return [weight.detach() for weight in weights]
+
+    def _use(self, weights: list[Tensor] | None) -> None:
+        for index, layer in enumerate(self.layers.values()):
+            layer.lora = None if weights is None else (weights[2 * index], weights[2 * index + 1])
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,132 @@
+"""Lays sequences out as a prefix tree, so that a token shared by several of them is computed once.
+
+Each distinct (prefix, token) is a node, and the model sees nodes packed end to end with no padding. For attention,
+the sequences of a group share a row of key and value columns, and a mask shows each node its ancestors only. A node
+that several rows need, such as one of the system prompt, is computed in its home row and copied to the others.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+UNSEEN = np.iinfo(np.int32).max
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The new nodes of one forward pass, in row order."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    sequences: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    columns: list[int] = field(default_factory=list)
+    copies: list[tuple[int, int, int, int]] = field(default_factory=list)  # to row, to column, from row, from column
+
+
+@dataclass(slots=True)
+class Block:
+    """Neighbouring rows whose attention is one call, padded to the same number of queries."""
+
+    rows: slice
+    nodes: slice
+    width: int  # columns in use
+    padded: np.ndarray  # [rows, queries]: the node in each query slot
+    unpadded: np.ndarray  # [nodes]: the flat query slot of each node
+    distance: np.ndarray  # [rows, queries, width]: how far back each column lies; negative if it is no ancestor
+
+
+class Forest:
+    def __init__(self, rows: Sequence[int]) -> None:
+        """`rows` gives the row of each sequence, counting up from 0."""
+        self.rows = rows
+        self.homes: list[tuple[int, int]] = []  # by node
+        self.row_nodes: list[list[int]] = [[] for _ in range(rows[-1] + 1)]  # by row and column
+        self.paths: list[list[int]] = [[] for _ in rows]  # the columns of each sequence
+        self.depths = np.full((len(rows), 0), UNSEEN, np.int32)  # the position of a column within a sequence
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.row_nodes))
+
+    def grow(self, feeds: Sequence[tuple[int, list[int]]], chunk_tokens: int) -> tuple[list[Chunk], list[list[int]]]:
+        """Extend sequences, given in order, by their tokens.
+
+        Returns the passes to run and, for each token fed, the index of its node among the passes' outputs.
+        """
+        first_node = len(self.homes)
+        children: dict[tuple[int, int], int] = {}
+        placed: dict[tuple[int, int], int] = {}
+        chunks, outputs = [Chunk()], []
+        for sequence, tokens in feeds:
+            row, path = self.rows[sequence], self.paths[sequence]
+            row_nodes, chunk = self.row_nodes[row], chunks[-1]
+            node = row_nodes[path[-1]] if path else -1
+            nodes = []
+            for token in tokens:
+                node = children.setdefault((node, token), len(self.homes))
+                column = placed.setdefault((row, node), len(row_nodes))
+                if node == len(self.homes):
+                    if len(chunk.tokens) >= chunk_tokens:
+                        chunks.append(chunk := Chunk())
+                    self.homes.append((row, column))
+                    chunk.tokens.append(token)
+                    chunk.positions.append(len(path))
+                    chunk.sequences.append(sequence)
+                    chunk.rows.append(row)
+                    chunk.columns.append(column)
+                elif column == len(row_nodes):
+                    chunk.copies.append((row, column, *self.homes[node]))
+                if column == len(row_nodes):
+                    row_nodes.append(node)
+                path.append(column)
+                nodes.append(node - first_node)
+            outputs.append(nodes)
+        if (missing := self.width - self.depths.shape[1]) > 0:
+            self.depths = np.pad(self.depths, ((0, 0), (0, missing + 64)), constant_values=UNSEEN)
+        for sequence, tokens in feeds:
+            path = self.paths[sequence]
+            start = len(path) - len(tokens)
+            self.depths[sequence, path[start:]] = range(start, len(path))
+        return chunks, outputs
+
+    def rewind(self, sequence: int, length: int) -> None:
+        """Forget a sequence's tokens past `length`."""
+        path = self.paths[sequence]
+        if length < len(path):
+            self.depths[sequence, path[length:]] = UNSEEN
+            del path[length:]
+
+    def blocks(self, chunk: Chunk, call_cost: int) -> Iterator[Block]:
+        """Split a pass into attention calls. One more call costs as much as `call_cost` query-key pairs."""
+        rows, starts, counts = np.unique(chunk.rows, return_index=True, return_counts=True)
+        widths = np.maximum.reduceat(chunk.columns, starts) + 1
+        sequences, positions = np.array(chunk.sequences), np.array(chunk.positions, np.int32)
+        for first, last in _runs(rows.tolist(), counts.tolist(), widths.tolist(), call_cost):
+            part = slice(first, last + 1)
+            queries, width = int(counts[part].max()), int(widths[part].max())
+            nodes = slice(int(starts[first]), int(starts[last] + counts[last]))
+            offsets = (rows[part] - rows[first]) * queries - starts[part]
+            unpadded = np.arange(nodes.start, nodes.stop) + np.repeat(offsets, counts[part])
+            # Spare slots repeat a real query, so that no mask row is empty. Their output is dropped.
+            padded = np.full((rows[last] - rows[first] + 1, queries), nodes.start)
+            padded.flat[unpadded] = np.arange(nodes.start, nodes.stop)
+            distance = positions[padded][..., None] - self.depths[sequences[padded], :width]
+            yield Block(slice(int(rows[first]), int(rows[last]) + 1), nodes, width, padded, unpadded, distance)
+
+
+def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:
+    """Greedily join neighbouring rows while their padding costs less than another call."""
+
+    def cost(row_count: int, query_count: int, width: int) -> int:
+        return row_count * (query_count + 4) * width  # reading a key costs about as much as four queries of it
+
+    first, most, widest = 0, queries[0], widths[0]
+    for index in range(1, len(rows)):
+        apart = cost(rows[index - 1] - rows[first] + 1, most, widest) + cost(1, queries[index], widths[index])
+        most, widest = max(most, queries[index]), max(widest, widths[index])
+        if cost(rows[index] - rows[first] + 1, most, widest) > apart + call_cost:
+            yield first, index - 1
+            first, most, widest = index, queries[index], widths[index]
+    yield first, len(rows) - 1

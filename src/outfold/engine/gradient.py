@@ -1,0 +1,75 @@
+"""The gradient of  -sum_i weight_i * mean(log p of the picks of trace i).
+
+With advantages as weights this is the on-policy policy gradient; with equal weights, supervised learning.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from outfold.engine.head import Head
+from outfold.engine.trace import Choice, Trace
+
+Weighted = tuple[Trace, float]
+HiddenStates = Callable[[Sequence[Sequence[list[int]]]], tuple[Tensor, list[list[int]]]]
+HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the length of an episode
+
+
+def context(trace: Trace) -> list[int]:
+    """The ids that some pick depends on."""
+    return trace.ids[: trace.picks[-1].position]
+
+
+def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[list[list[Weighted]]]:
+    """Pack traces into passes of about `budget` computed tokens. A group is split only if it alone is larger."""
+    batch: list[list[Weighted]] = []
+    used = 0
+    for group in groups:
+        for part, size in _parts(group, budget, shared):
+            if batch and used + size > budget:
+                yield batch
+                batch, used = [], 0
+            batch.append(part)
+            used += size
+    if batch:
+        yield batch
+
+
+def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tuple[list[Weighted], int]]:
+    part: list[Weighted] = []
+    size, previous = 0, list[int]()
+    for trace, weight in sorted((item for item in group if item[1] and item[0].picks), key=lambda item: item[0].ids):
+        ids = context(trace)
+        new = len(ids) - len(commonprefix([previous, ids])) if shared else len(ids)  # type: ignore[type-var]
+        if part and size + new > budget and 2 * new > len(ids):
+            yield part, size
+            part, size, new = [], 0, len(ids)
+        part.append((trace, weight))
+        size, previous = size + new, ids
+    if part:
+        yield part, size
+
+
+def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> float:
+    """Add one micro-batch's gradient to the weights in use. Returns its loss."""
+    hidden, states = hidden_states([[context(trace) for trace, _ in group] for group in batch])
+    targets: dict[tuple[int, Choice | None], list[tuple[int, float]]] = defaultdict(list)
+    for (trace, weight), nodes in zip((item for group in batch for item in group), states, strict=True):
+        for pick in trace.picks:
+            targets[nodes[pick.position - 1], pick.choice].append((trace.ids[pick.position], weight / len(trace.picks)))
+    # Closed choices go together, as they need only a few rows of the head.
+    keys = sorted(targets, key=lambda key: key[1] is None or key[1].prose)
+    picked = hidden[[state for state, _ in keys]]
+    step, loss, gradients = max(1, HEAD_LOGITS // len(head.weight)), 0.0, []
+    for start in range(0, len(keys), step):
+        part, inputs = keys[start : start + step], picked[start : start + step].detach().requires_grad_()
+        log_probs, tokens = head.log_probs(inputs, [choice for _, choice in part])
+        rows, chosen, weights = zip(*((row, *target) for row, key in enumerate(part) for target in targets[key]), strict=True)
+        part_loss = -log_probs[list(rows), tokens.searchsorted(chosen).tolist()] @ log_probs.new_tensor(weights)
+        gradients.append(torch.autograd.grad(part_loss, inputs)[0])
+        loss += part_loss.item()
+    picked.backward(torch.cat(gradients))
+    return loss

@@ -1,0 +1,77 @@
+"""Linear layers of a frozen base, with a slot for a low-rank update."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+
+class Matrix:
+    """A frozen weight [outputs, inputs]. On x86 it is held in oneDNN's packed layout, which multiplies faster."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.bias = bias
+        self.packed = weight.device.type == "cpu" and _can_pack(weight.dtype)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()) if self.packed else weight
+        self._transposed: Matrix | None = None
+
+    @property
+    def transposed(self) -> "Matrix":
+        if self._transposed is None:  # only training needs it
+            self._transposed = Matrix(self.weight.to_dense().T)
+        return self._transposed
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if not self.packed:
+            return functional.linear(inputs, self.weight, self.bias)
+        if inputs.requires_grad and torch.is_grad_enabled():
+            return _PackedProduct.apply(inputs, self)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+
+
+def _can_pack(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
+        context.matrix = matrix
+        return matrix(inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return context.matrix.transposed(gradient.contiguous()), None
+
+
+class LoraLinear(nn.Module):
+    """y = W x + B A x, where `lora` holds the A and B of whichever adapter is in use."""
+
+    def __init__(self, layer: nn.Linear | Conv1D) -> None:
+        super().__init__()
+        weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+        self.out_features, self.in_features = weight.shape
+        self.matrix = Matrix(weight, None if layer.bias is None else layer.bias.data)
+        self.lora: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, self.in_features)
+        outputs = self.matrix(flat)
+        if self.lora is not None:
+            down, up = self.lora
+            outputs.addmm_(functional.linear(flat, down), up.T)
+        return outputs.view(*inputs.shape[:-1], self.out_features)
+
+
+def wrap_linear_layers(model: nn.Module, body: nn.Module) -> dict[str, LoraLinear]:
+    """Replace every linear layer of `body`. The keys are their names within `model`, as PEFT spells them."""
+    inside = {id(module) for module in body.modules() if type(module) in (nn.Linear, Conv1D)}
+    layers = {}
+    for name in [name for name, module in model.named_modules() if id(module) in inside]:
+        layers[name] = LoraLinear(model.get_submodule(name))  # type: ignore[arg-type]
+        model.set_submodule(name, layers[name])
+    return layers

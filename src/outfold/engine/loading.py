@@ -1,0 +1,84 @@
+"""Chooses the device, precision and default model, and loads a model without running code from it."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from outfold.config import EngineSettings
+from outfold.engine import tree
+from outfold.errors import UserError
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "Qwen/Qwen3.5-4B"
+GPU_MODEL_BYTES = 38 * 2**30  # 8 GiB of weights, and the activations of one long episode
+
+
+def choose_device(settings: EngineSettings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("engine.device is cuda, but PyTorch finds no CUDA device.")
+    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(settings: EngineSettings, device: torch.device) -> torch.dtype:
+    """bfloat16 only where the hardware multiplies it natively: emulated, it is slower than float32."""
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def default_model(settings: EngineSettings) -> str:
+    device = choose_device(settings)
+    fits = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= GPU_MODEL_BYTES
+    return GPU_MODEL if fits else SMALL_MODEL
+
+
+def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Call a `from_pretrained`, turning its failure into a message."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        return loader(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Cannot load the model {name!r}: {reason}\n"
+            "Give the name of a transformers model on the Hugging Face Hub, or a folder that holds one."
+        ) from error
+
+
+def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
+    """A frozen causal language model on its device, and its tokenizer."""
+    device = choose_device(settings)
+    config = load(AutoConfig.from_pretrained, name)
+    # These kinds of rotary embedding change with the longest position in a pass, which packing would alter.
+    rope = str(getattr(config, "rope_parameters", ""))
+    packs = config.model_type in tree.ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
+    model = load(
+        AutoModelForCausalLM.from_pretrained,
+        name,
+        dtype=choose_dtype(settings, device),
+        use_safetensors=True,
+        attn_implementation=tree.ATTENTION if packs else None,
+    )
+    if device.type == "cpu":
+        _keep_freed_memory()
+    return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large freed tensors back to the kernel, and every pass pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)

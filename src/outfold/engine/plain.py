@@ -1,0 +1,58 @@
+"""Runs any other transformers model in padded rows. Recurrent layers would leak state across a packed tree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+
+def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
+    rows: dict[tuple[int, ...], int] = {}
+    row_of = [rows.setdefault(tuple(ids), len(rows)) for ids in sequences]
+    return [torch.tensor(ids) for ids in rows], row_of
+
+
+def plain_hidden(body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]) -> tuple[Tensor, list[list[int]]]:
+    """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
+    rows, row_of = _distinct([ids for group in groups for ids in group])
+    tokens = pad_sequence(rows, batch_first=True).to(device)  # padding on the right is never attended to
+    hidden = body(input_ids=tokens, use_cache=False).last_hidden_state
+    width = tokens.shape[1]
+    return hidden.flatten(0, 1), [list(range(row * width, row * width + len(rows[row]))) for row in row_of]
+
+
+class PlainCache:
+    """The model's own cache. Equal prompts are read once and their state forked; each turn reads its prompts anew."""
+
+    takes_chunks = False
+
+    def __init__(self, body: nn.Module, device: torch.device) -> None:
+        self.body, self.device = body, device
+        self.cache: Any = None
+        self.mask = torch.empty(0)
+        self.held: dict[int, tuple[int, int]] = {}  # sequence to its row and length
+
+    def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
+        if all(index in self.held and len(ids) == self.held[index][1] + 1 for index, ids in sequences):
+            kept = [self.held[index][0] for index, _ in sequences]
+            if kept != list(range(len(self.mask))):
+                self.cache.reorder_cache(torch.tensor(kept, device=self.device))
+            tokens = torch.tensor([ids[-1:] for _, ids in sequences], device=self.device)
+            self.mask = torch.cat([self.mask[kept], torch.ones_like(tokens)], dim=1)
+            row_of = list(range(len(sequences)))
+        else:
+            rows, row_of = _distinct([ids for _, ids in sequences])
+            tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(self.device)
+            self.cache, self.mask, tokens = None, (tokens >= 0).long(), tokens.clamp(min=0)
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self.body(
+            input_ids=tokens, attention_mask=self.mask, position_ids=positions, cache=self.cache, use_cache=True
+        )
+        self.cache = output.cache
+        self.held = {index: (row, len(ids)) for (index, ids), row in zip(sequences, row_of, strict=True)}
+        return output.last_hidden_state[:, -1], [[row] for row in row_of]
+
+    def rewind(self, sequence: int, length: int) -> None:
+        """Nothing to do: this cache is never fed drafts."""

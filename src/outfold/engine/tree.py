@@ -1,0 +1,142 @@
+"""Runs a transformers model over a prefix tree, through its pluggable attention function."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from outfold.engine.forest import Block, Chunk, Forest
+
+ATTENTION = "outfold_tree"
+# Tokens of these architectures meet in attention only, so packing them is exact. Each is tested against the reference.
+ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"})
+CALL_COST = {"cpu": 3_000, "cuda": 300_000}
+
+# Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
+KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
+
+
+class _Pass:
+    """One forward pass over a chunk. Masks and indexes are built once and serve every layer."""
+
+    def __init__(self, forest: Forest, chunk: Chunk, device: torch.device) -> None:
+        self.chunk, self.device = chunk, device
+        self.blocks = list(forest.blocks(chunk, CALL_COST[device.type]))
+        self.padded = [self.tensor(block.padded.ravel()) for block in self.blocks]
+        self.unpadded = [self.tensor(block.unpadded) for block in self.blocks]
+        self.masks: dict[tuple[int, int | None], Tensor] = {}
+
+    def tensor(self, indexes: Any) -> Tensor:
+        return torch.as_tensor(indexes, device=self.device)
+
+    def run(self, body: nn.Module, source: KeyValueSource) -> Tensor:
+        self.source = source
+        tokens, positions = self.tensor([self.chunk.tokens]), self.tensor([self.chunk.positions])
+        return body(input_ids=tokens, position_ids=positions, use_cache=False, tree_pass=self).last_hidden_state[0]
+
+    def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:
+        if (index, window) not in self.masks:
+            distance = self.blocks[index].distance
+            hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+            mask = torch.zeros(hidden.shape, dtype=dtype, device=self.device)
+            mask.masked_fill_(self.tensor(hidden), -torch.inf)
+            self.masks[index, window] = mask.repeat_interleave(shared, dim=1)[:, None]
+        return self.masks[index, window]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        heads, key_heads, size = query.shape[1], key.shape[1], query.shape[2]
+        shared = heads // key_heads
+        read = self.source(layer, key, value)
+        outputs = []
+        for index, block in enumerate(self.blocks):
+            rows, queries = block.padded.shape
+            dense = rows * queries == len(block.unpadded)
+            part = query[block.nodes] if dense else query.index_select(0, self.padded[index])
+            # Heads that share a key head become extra queries of it, so its keys are read once.
+            part = part.reshape(rows, queries, key_heads, shared, size).transpose(1, 2).flatten(2, 3)
+            mask = self.mask(index, window, shared, query.dtype)
+            output = functional.scaled_dot_product_attention(part, *read(index, block), attn_mask=mask, scale=scale)
+            output = output.unflatten(2, (queries, shared)).transpose(1, 2).reshape(rows * queries, heads, size)
+            outputs.append(output if dense else output.index_select(0, self.unpadded[index]))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, tree_pass: _Pass, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
+    return tree_pass.attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window")), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+
+
+def tree_hidden(body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]) -> tuple[Tensor, list[list[int]]]:
+    """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
+    forest = Forest([row for row, group in enumerate(groups) for _ in group])
+    (chunk,), outputs = forest.grow(list(enumerate(ids for group in groups for ids in group)), sys.maxsize)
+    forward = _Pass(forest, chunk, device)
+    table = np.zeros((len(groups), forest.width), np.int64)
+    for row, nodes in enumerate(forest.row_nodes):
+        table[row, : len(nodes)] = nodes
+    columns = [forward.tensor(table[block.rows, : block.width].ravel()) for block in forward.blocks]
+
+    def source(_layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+        def gather(states: Tensor, index: int, block: Block) -> Tensor:
+            return states.index_select(0, columns[index]).unflatten(0, (-1, block.width)).transpose(1, 2)
+
+        return lambda index, block: (gather(key, index, block), gather(value, index, block))
+
+    return forward.run(body, source), outputs
+
+
+class TreeCache:
+    """Keys and values of a batch of episodes. It lives across their turns, and no longer."""
+
+    takes_chunks = True
+
+    def __init__(self, body: nn.Module, device: torch.device, rows: Sequence[int], chunk_tokens: int) -> None:
+        self.body, self.device, self.chunk_tokens = body, device, chunk_tokens
+        self.forest = Forest(rows)
+        self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
+
+    def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
+        """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
+        feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
+        chunks, outputs = self.forest.grow(feeds, self.chunk_tokens)
+        hidden = torch.cat([self._run(chunk) for chunk in chunks])
+        return hidden, [nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)]
+
+    def rewind(self, sequence: int, length: int) -> None:
+        self.forest.rewind(sequence, length)
+
+    def _run(self, chunk: Chunk) -> Tensor:
+        forward = _Pass(self.forest, chunk, self.device)
+        rows, columns, copies = forward.tensor(chunk.rows), forward.tensor(chunk.columns), forward.tensor(chunk.copies)
+        width = self.forest.width
+
+        def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+            store = self._store(layer, key, width)
+            keys, values = store
+            keys[rows, :, columns], values[rows, :, columns] = key, value
+            if chunk.copies:
+                to_row, to_column, from_row, from_column = copies.T
+                store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
+            return lambda _, block: (keys[block.rows, :, : block.width], values[block.rows, :, : block.width])
+
+        return forward.run(self.body, source)
+
+    def _store(self, layer: int, key: Tensor, width: int) -> Tensor:
+        old = self.layers.get(layer)
+        if old is not None and old.shape[3] >= width:
+            return old
+        store = key.new_zeros(2, len(self.forest.row_nodes), key.shape[1], width + width // 8 + 32, key.shape[2])
+        if old is not None:
+            store[:, :, :, : old.shape[3]] = old
+        self.layers[layer] = store
+        return store
