@@ -2,6 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +15,38 @@ def public_data():
     if not folder:
         pytest.skip("OUTFOLD_TEST_DATA does not name the folder of public data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.tiny import make_model
+
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_corpus(tmp_path_factory):
+    from support.tiny import make_corpus
+
+    return make_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
+
+
+@pytest.fixture(scope="session")
+def train_tiny(tiny_model, tiny_corpus):
+    """`outfold.train` at a size that takes seconds."""
+    from support.tiny import SETTINGS
+
+    import outfold
+
+    def train(out, corpus=tiny_corpus, model=tiny_model, settings=None, **options):
+        return outfold.train(corpus, out, model=model, settings=SETTINGS | (settings or {}), **options)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def tiny_run(train_tiny, tmp_path_factory):
+    """A finished CrossFit run. Tests that change it copy it first."""
+    out = tmp_path_factory.mktemp("run")
+    train_tiny(out)
+    return out

@@ -4,6 +4,7 @@ import sys
 
 import docx
 import pytest
+from support.documents import pdf
 
 from outfold.config import CorpusSettings
 from outfold.corpus import files, inspect, read_passages
@@ -19,22 +20,6 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
-
-
-def pdf(*pages):
-    """A PDF with these lines on each page."""
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", "", "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>"]
-    for lines in pages:
-        stream = "BT /F 10 Tf 12 TL 50 700 Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
-        page = f"/Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Contents {len(objects) + 2} 0 R"
-        objects += [
-            f"<<{page}/Resources<</Font<</F 3 0 R>>>>>>",
-            f"<</Length {len(stream)}>>\nstream\n{stream}\nendstream",
-        ]
-    kids = " ".join(f"{4 + 2 * number} 0 R" for number in range(len(pages)))
-    objects[1] = f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"
-    body = "".join(f"{number} 0 obj\n{content}\nendobj\n" for number, content in enumerate(objects, 1))
-    return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF"
 
 
 def test_markdown_loses_its_markup_and_keeps_its_text(tmp_path):

@@ -1,0 +1,51 @@
+"""Train a search agent from unlabelled documents. Every command has a function of the same name here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from outfold.errors import Outage, UserError
+from outfold.progress import Progress
+
+if TYPE_CHECKING:
+    from outfold.analysis.scoring import score
+    from outfold.analysis.verification import verify
+    from outfold.api.documents import folds, index, inspect, search
+    from outfold.api.evaluating import evaluate
+    from outfold.api.exporting import export
+    from outfold.api.solver import Solver, ask
+    from outfold.api.training import train
+
+__all__ = [
+    "Outage",
+    "Progress",
+    "Solver",
+    "UserError",
+    "ask",
+    "evaluate",
+    "export",
+    "folds",
+    "index",
+    "inspect",
+    "score",
+    "search",
+    "train",
+    "verify",
+]
+
+# Imported on first use, so that the light commands start without torch.
+_HOMES = {
+    "analysis.scoring": ("score",),
+    "analysis.verification": ("verify",),
+    "api.documents": ("folds", "index", "inspect", "search"),
+    "api.evaluating": ("evaluate",),
+    "api.exporting": ("export",),
+    "api.solver": ("Solver", "ask"),
+    "api.training": ("train",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"outfold.{home}"), name)
+    raise AttributeError(f"module 'outfold' has no attribute {name!r}")

@@ -7,8 +7,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
-from pydantic import model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from outfold.errors import UserError
 
@@ -22,7 +31,7 @@ class Section(BaseModel):
 class CorpusSettings(Section):
     """How files become passages. The `*_column` settings name the columns of a layout that is not recognised."""
 
-    passage_words: int = Field(50, ge=5, le=2000)
+    passage_words: int = Field(default=50, ge=5, le=2000)
     text_column: str | None = None
     title_column: str | None = None
     id_column: str | None = None
@@ -35,27 +44,26 @@ class EngineSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     lora_rank: PositiveInt = 16
     micro_batch_tokens: PositiveInt = 1024
-    rollout_groups: PositiveInt = 64
+    rollout_groups: PositiveInt = 128
 
 
 class AgentSettings(Section):
     decoding: Literal["auto", "free", "guided"] = "auto"
-    turns: int = Field(3, ge=2)
+    turns: int = Field(default=3, ge=2)
     top_k: PositiveInt = 2
     passage_tokens: PositiveInt = 256
     turn_tokens: PositiveInt = 512
-    response_tokens: int = Field(2560, ge=32)
+    response_tokens: int = Field(default=2560, ge=32)
 
 
 class WarmSettings(Section):
-    mode: Literal["auto", "always", "never"] = "auto"
-    examples: PositiveInt = 400
-    batch: PositiveInt = 8
-    learning_rate: PositiveFloat = 5e-4
+    updates: NonNegativeInt = 56
+    batch: PositiveInt = 12
+    learning_rate: PositiveFloat = 1e-3
 
 
 class ProposerSettings(Section):
-    updates: int = Field(3, ge=0)
+    updates: NonNegativeInt = 3
     batch: PositiveInt = 32
     learning_rate: PositiveFloat = 2e-5
     hop_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (9, 1, 0, 0)
@@ -71,6 +79,7 @@ class ProposerSettings(Section):
 
 class AdmissionSettings(Section):
     questions: PositiveInt = 640
+    batch: PositiveInt = 128
     candidates: PositiveInt = 1
     attempts: PositiveInt = 6
     strict: bool = True
@@ -79,7 +88,7 @@ class AdmissionSettings(Section):
 class SolverSettings(Section):
     updates: PositiveInt = 40
     batch: PositiveInt = 16
-    rollouts: int = Field(5, ge=2)
+    rollouts: int = Field(default=5, ge=2)
     learning_rate: PositiveFloat = 1e-4
     auxiliary_budget: PositiveFloat = 0.2
 
@@ -88,10 +97,11 @@ class Config(Section):
     model: str | None = None
     method: Literal["default", "crossfit", "coupled", "supervised"] = "default"
     msv: bool = False
-    seed: int = Field(0, ge=0)
+    seed: NonNegativeInt = 0
     rounds: PositiveInt = 3
     gradient_clip: PositiveFloat = 1.0
-    probe_questions: int = Field(64, ge=0)
+    probe_questions: NonNegativeInt = 64
+    score_questions: PositiveInt = 120
     corpus: CorpusSettings = CorpusSettings()
     engine: EngineSettings = EngineSettings()
     agent: AgentSettings = AgentSettings()
@@ -99,6 +109,10 @@ class Config(Section):
     proposer: ProposerSettings = ProposerSettings()
     admission: AdmissionSettings = AdmissionSettings()
     solver: SolverSettings = SolverSettings()
+
+    @property
+    def cross_fitted(self) -> bool:
+        return self.method in ("default", "crossfit")
 
     @model_validator(mode="after")
     def _consistent(self) -> "Config":
@@ -132,7 +146,9 @@ def parse_override(assignment: str) -> tuple[str, Any]:
         raise UserError(f"The value of {key} is not a list such as [4, 3, 2, 1]: {value}") from error
 
 
-def load_config(preset: str = "standard", file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    preset: str = "standard", file: Path | None = None, overrides: Mapping[str, Any] | None = None
+) -> Config:
     if preset not in PRESETS:
         raise UserError(f"Unknown preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
     layers = [tomllib.loads((files("outfold") / "presets" / f"{preset}.toml").read_text("utf-8"))]

@@ -20,8 +20,10 @@ class Hit:
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """A question with its accepted answers. `source` is the document it was written from, where that is known."""
+    """A question with its accepted answers. Where known: the document it was written from, and what its writer read."""
 
     text: str
     answers: tuple[str, ...]
     source: str | None = None
+    evidence: tuple[Passage, ...] = ()
+    hops: int | None = None

@@ -43,7 +43,9 @@ class Chat:
             turns = zip(("user", "assistant", "user"), (_FIRST, _REPLY, _SECOND), strict=True)
             messages = [{"role": role, "content": content} for role, content in turns]
             opening, later = (
-                tokenizer.apply_chat_template(shown, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
+                tokenizer.apply_chat_template(
+                    shown, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+                )
                 for shown in (messages[:1], messages)
             )
         else:

@@ -51,7 +51,8 @@ class Episode:
     token_limit: int = 0
     actions: list[Action] = field(default_factory=list)
     evidence: list[Passage] = field(default_factory=list)  # every passage shown, once each
-    quotables: list[Quotable] = field(default_factory=list)  # their titles and texts, as the ids shown
+    texts: list[Quotable] = field(default_factory=list)  # theirs, as the ids shown
+    titles: list[Quotable] = field(default_factory=list)
     stop: Stop | None = None
 
     @property

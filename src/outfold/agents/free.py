@@ -3,8 +3,8 @@
 import re
 
 from outfold.agents.chat import Chat
-from outfold.agents.episode import Action, Episode, Propose
 from outfold.agents.drafts import continuation
+from outfold.agents.episode import Action, Episode, Propose
 
 _THOUGHT = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
 _ELEMENT = re.compile(r"<(search|answer|question)>((?:(?!<(?:search|answer|question)>).)*?)</\1>", re.DOTALL)

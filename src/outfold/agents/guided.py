@@ -1,28 +1,44 @@
 """Guided decoding: the same protocol, with every turn constrained to a valid action.
 
 A query is made of tokens that the agent has been shown. An answer is yes, no, or whole words quoted from the
-evidence. The grammar is a generator that yields the allowed tokens and is sent the one chosen.
+evidence. A proposer quotes its label first, and then words a question for it. The grammar is a generator that yields
+the allowed tokens and is sent the one chosen.
 """
 
 from collections.abc import Generator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from outfold.agents import wording
 from outfold.agents.chat import Chat, Quotable
 from outfold.agents.episode import Action, Episode, Propose, Solve
 from outfold.engine.trace import Choice
 
 QUERY_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 48, 48, 24
 TAG_TOKENS = 32  # ample for the tags of one turn
+# A solver explores where its answer starts, or it would seldom find a label that it did not expect. A proposer
+# explores where its label starts, and is careful after that.
+SOLVER_START, PROPOSER_START, PROPOSER_REST = 2.0, 0.8, 0.3
 
 Value = TypeVar("Value")
 Grammar = Generator[Choice, int, Value]
 
 
+class Quote(NamedTuple):
+    text: Quotable
+    start: int
+    end: int
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return self.text.ids[self.start : self.end]
+
+
 class GuidedTurn:
     exhausted = False
 
-    def __init__(self, chat: Chat, episode: Episode, *, may_search: bool) -> None:
-        self.chat, self.episode = chat, episode
+    def __init__(self, chat: Chat, episode: Episode, *, may_search: bool, taught: bool = False) -> None:
+        """A `taught` turn is written from an example: at temperature 1, and with its question in any words."""
+        self.chat, self.episode, self.taught = chat, episode, taught
         self.action, self.done = Action(), False
         self._expected: list[int] = []
         self._grammar = self._turn(may_search)
@@ -61,7 +77,11 @@ class GuidedTurn:
         return None
 
     def _answer_texts(self) -> list[Quotable]:
-        return [*self.episode.quotables, self.chat.quotable(" yes"), self.chat.quotable(" no")]
+        episode, verdicts = self.episode, [self.chat.quotable(" yes"), self.chat.quotable(" no")]
+        if isinstance(episode.task, Solve):
+            return [*episode.texts, *episode.titles, *verdicts]
+        quotable = [text for text in episode.texts if any(self._can_end(text, at, ANSWER_TOKENS) for at in text.starts)]
+        return quotable[1:] or quotable or verdicts  # a chain ends in what its searches found
 
     def _turn(self, may_search: bool) -> Grammar[Action]:
         task, searches = self.episode.task, len(self.episode.searches)
@@ -73,56 +93,96 @@ class GuidedTurn:
             tags = ["answer"]
         if (yield from self._one_of([f"<{tag}>" for tag in tags])) == "<search>":
             asked = self.chat.text(f" {task.question}") if isinstance(task, Solve) else ()
-            shown = frozenset(asked).union(*(text.ids for text in self.episode.quotables))
+            shown = frozenset(asked).union(*(text.ids for text in self.episode.texts + self.episode.titles))
             if not searches and asked:
                 self._expected = [*asked[:QUERY_TOKENS], self.chat.markup("</search>")[0]]
             return Action(query=(yield from self._line(Choice(shown), "</search>", QUERY_TOKENS)))
-        answer = yield from self._quote("</answer>")
+        temperatures = (SOLVER_START, 1.0) if isinstance(task, Solve) else (PROPOSER_START, PROPOSER_REST)
+        quote = yield from self._quote(*((1.0, 1.0) if self.taught else temperatures))
+        answer = self.chat.decode(quote.ids).strip()
         if isinstance(task, Solve):
             return Action(answer=answer)
         yield from self._one_of(["<question>"])
-        question = yield from self._line(Choice(frozenset(), prose=True), "</question>", QUESTION_TOKENS)
+        any_words = Choice(frozenset(), prose=True)
+        question = (
+            yield from self._line(any_words, "</question>", QUESTION_TOKENS) if self.taught else self._question(quote)
+        )
         return Action(answer=answer, question=question)
 
     def _one_of(self, options: list[str], skip: int = 0) -> Grammar[str]:
-        position = skip
-        while len(options) > 1 or position < len(self.chat.markup(options[0])):
-            token = yield Choice(frozenset(self.chat.markup(option)[position] for option in options))
-            options = [option for option in options if self.chat.markup(option)[position] == token]
-            position += 1
-        return options[0]
+        spelled = {self.chat.markup(option)[skip:]: option for option in options}
+        return spelled[(yield from _one_sequence(list(spelled), 1.0))]
 
     def _line(self, content: Choice, closing: str, limit: int) -> Grammar[str]:
         close = frozenset(self.chat.markup(closing)[:1])
         opening, going_on = Choice(content.ids - close, content.prose), Choice(content.ids | close, content.prose)
         written: list[int] = []
-        while (token := (yield Choice(close) if len(written) == limit else going_on if written else opening)) not in close:
+        while (
+            token := (yield Choice(close) if len(written) == limit else going_on if written else opening)
+        ) not in close:
             written.append(token)
         yield from self._one_of([closing], skip=1)
         return self.chat.decode(written).strip()
 
-    def _quote(self, closing: str) -> Grammar[str]:
-        close = self.chat.markup(closing)[0]
+    def _quote(self, start_temperature: float, temperature: float) -> Grammar[Quote]:
+        close = self.chat.markup("</answer>")[0]
         # Each place is a text and the index of its next token.
-        places = [(text, start) for text in self._answer_texts() for start in text.starts]
-        written: list[int] = []
-        while True:
-            may_close = bool(written) and any(at - 1 in text.ends for text, at in places)
-            places = [(text, at) for text, at in places if _can_end(text, at, ANSWER_TOKENS - len(written), close)]
-            token = yield Choice(frozenset([text.ids[at] for text, at in places] + [close] * may_close))
-            if token == close:
+        places = [(text, start) for text in self._answer_texts() for start in sorted(text.starts)]
+        for length in range(ANSWER_TOKENS + 1):
+            whole = [Quote(text, at - length, at) for text, at in places if length and at - 1 in text.ends]
+            places = [(text, at) for text, at in places if self._can_end(text, at, ANSWER_TOKENS - length)]
+            allowed = frozenset([text.ids[at] for text, at in places] + [close] * bool(whole))
+            if (token := (yield Choice(allowed, temperature=temperature if length else start_temperature))) == close:
                 break
-            written.append(token)
             places = [(text, at + 1) for text, at in places if text.ids[at] == token]
-        yield from self._one_of([closing], skip=1)
-        return self.chat.decode(written).strip()
+        yield from self._one_of(["</answer>"], skip=1)
+        return whole[0]
+
+    def _can_end(self, text: Quotable, at: int, room: int) -> bool:
+        """Whether a quote that goes on at `at` can reach the end of a word within `room` tokens."""
+        close = self.chat.markup("</answer>")[0]
+        for index in range(at, min(at + room, len(text.ids))):
+            if text.ids[index] == close:
+                return False
+            if index in text.ends:
+                return True
+        return False
+
+    def _question(self, label: Quote) -> Grammar[str]:
+        chat, ids = self.chat, label.text.ids
+        frame = wording.frame(chat.decode(ids[: label.start]), chat.decode(ids[label.end :]))
+        forms, end = [self._spellings(word) for word in frame.words], chat.text("?")
+        openers = {chat.text(f" {word}"): followers for word, followers in wording.OPENERS.items()}
+        opener = yield from _one_sequence(list(openers), PROPOSER_REST)
+        verbs = [chat.text(f" {word}") for word in wording.VERBS]
+        written, leads = list(opener), [chat.text(f" {word}") for word in openers[opener]] + verbs
+        # The next word may be any of the frame's at `places`. There are several while a repeated word leaves it open.
+        places, reached = set(range(frame.starts)), 0
+        while True:
+            room = QUESTION_TOKENS - len(written) - len(end)
+            options = [form for at in sorted(places) if at < len(forms) for form in forms[at] if len(form) <= room]
+            may_end = not options or reached >= frame.least_end
+            written += (form := (yield from _one_sequence(leads + options + [end] * may_end, PROPOSER_REST)))
+            if form == end:
+                break
+            if form in leads:
+                leads = [] if form in verbs else verbs
+                continue
+            passed = [at + 1 for at in places if at < len(forms) and form in forms[at]]
+            places, reached, leads = {at + skipped for at in passed for skipped in (0, 1)}, max(passed), []
+        yield from self._one_of(["</question>"])
+        return chat.decode(written).strip()
+
+    def _spellings(self, word: str) -> list[tuple[int, ...]]:
+        """A guessed form counts if the vocabulary has it whole, which is a sign that it is a word."""
+        given, *guessed = map(self.chat.text, wording.spellings(word))
+        return [given, *(form for form in guessed if len(form) == 1)]
 
 
-def _can_end(text: Quotable, at: int, room: int, close: int) -> bool:
-    """Whether a quote that goes on at `at` can reach the end of a word within `room` tokens."""
-    for index in range(at, min(at + room, len(text.ids))):
-        if text.ids[index] == close:
-            return False
-        if index in text.ends:
-            return True
-    return False
+def _one_sequence(options: list[tuple[int, ...]], temperature: float) -> Grammar[tuple[int, ...]]:
+    """One of several token sequences. Of two where one begins the other, only the shorter can be chosen."""
+    chosen: tuple[int, ...] = ()
+    while chosen not in options:
+        chosen += ((yield Choice(frozenset(option[len(chosen)] for option in options), temperature=temperature)),)
+        options = [option for option in options if option[: len(chosen)] == chosen]
+    return chosen

@@ -8,7 +8,7 @@ from outfold.agents.chat import Chat
 from outfold.agents.episode import Action, Episode, Propose, Solve, Stop, Task
 from outfold.agents.free import FreeTurn
 from outfold.agents.guided import GuidedTurn
-from outfold.config import AgentSettings
+from outfold.config import AgentSettings, ProposerSettings
 from outfold.engine.trace import record
 from outfold.errors import UserError, with_retries
 from outfold.records import Hit, Passage
@@ -29,8 +29,15 @@ class Retriever(Protocol):
 class Agent:
     """A model, a search tool and the budgets they work under. The adapter decides which role it plays well."""
 
-    def __init__(self, engine: "Engine", retriever: Retriever, settings: AgentSettings, source_tokens: int = 256) -> None:
-        self.engine, self.retriever, self.settings, self.source_tokens = engine, retriever, settings, source_tokens
+    def __init__(
+        self, engine: "Engine", retriever: Retriever, settings: AgentSettings, proposer: ProposerSettings
+    ) -> None:
+        self.engine, self.retriever, self.settings, self.source_tokens = (
+            engine,
+            retriever,
+            settings,
+            proposer.source_tokens,
+        )
         self.guided = settings.decoding == "guided"
         self.chat = Chat(engine.tokenizer, engine.end_tokens, thinking=not self.guided)
 
@@ -40,19 +47,18 @@ class Agent:
         tasks: Sequence[Task],
         *,
         rollouts: int = 1,
-        seed: int | None = None,
+        seeds: Sequence[int] | None = None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[list[Episode]]:
-        """`rollouts` episodes of each task: sampled at temperature 1, or greedy if there is no seed."""
+        """`rollouts` episodes of each task: sampled from that task's seed, or greedy if there are none."""
         groups = [[self._open(task) for _ in range(rollouts)] for task in tasks]
         size = self.engine.settings.rollout_groups
         for start in range(0, len(groups), size):
             batch = groups[start : start + size]
             episodes = [episode for group in batch for episode in group]
-            first = start * rollouts
-            seeds = None if seed is None else [derive_seed(seed, first + index) for index in range(len(episodes))]
+            draws = seeds and [derive_seed(seed, at) for seed in seeds[start : start + size] for at in range(rollouts)]
             traces = [[episode.trace for episode in group] for group in batch]
-            self._play(episodes, self.engine.session(adapter, traces, seeds).generate, self.retriever)
+            self._play(episodes, self.engine.session(adapter, traces, draws).generate, self.retriever)
             advance(len(batch))
         return groups
 
@@ -69,11 +75,19 @@ class Agent:
                 else:
                     break
 
-        self._play([episode], write, retriever)
+        self._play([episode], write, retriever, taught=True)
         return episode if episode.stop is Stop.ANSWERED else None
 
-    def _play(self, episodes: list[Episode], generate: Callable[[Mapping[int, Turn]], None], retriever: Retriever) -> None:
-        while turns := {index: self._turn(episode) for index, episode in enumerate(episodes) if episode.stop is None}:
+    def _play(
+        self,
+        episodes: list[Episode],
+        generate: Callable[[Mapping[int, Turn]], None],
+        retriever: Retriever,
+        taught: bool = False,
+    ) -> None:
+        while turns := {
+            index: self._turn(episode, taught) for index, episode in enumerate(episodes) if episode.stop is None
+        }:
             generate(turns)
             for index, turn in turns.items():
                 episodes[index].actions.append(turn.action)
@@ -83,11 +97,11 @@ class Agent:
             for episode in searching:
                 self._inform(episode, found[episode.searches[-1]])
 
-    def _turn(self, episode: Episode) -> Turn:
+    def _turn(self, episode: Episode, taught: bool) -> Turn:
         if not self.guided:
             return FreeTurn(self.chat, episode, self.settings.turn_tokens)
         may_search = self._has_turn_left(episode, 1) and self._room_for_results(episode) > guided.QUERY_TOKENS + 64
-        return GuidedTurn(self.chat, episode, may_search=may_search)
+        return GuidedTurn(self.chat, episode, may_search=may_search, taught=taught)
 
     def _has_turn_left(self, episode: Episode, after: int = 0) -> bool:
         reads_only = isinstance(episode.task, Solve) and episode.task.reading
@@ -132,7 +146,9 @@ class Agent:
             return self.chat.before_reply
         asked = self.chat.text(f" {task.question}")
         if len(asked) > QUESTION_TOKENS:
-            raise UserError(f"A question may have {QUESTION_TOKENS} tokens; {task.question[:60]!r}... has {len(asked)}.")
+            raise UserError(
+                f"A question may have {QUESTION_TOKENS} tokens; {task.question[:60]!r}... has {len(asked)}."
+            )
         return self.chat.markup("\n" * after_passages + "Question:") + asked + self.chat.before_reply
 
     def _room_for_results(self, episode: Episode) -> int:
@@ -160,5 +176,6 @@ class Agent:
             ids += heading + text.ids + chat.markup("\n")
             if passage not in episode.evidence:
                 episode.evidence.append(passage)
-                episode.quotables += [text, title]
+                episode.texts.append(text)
+                episode.titles.append(title)
         ids += chat.markup("</information>")

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.optim.adam import adam
 
 from outfold.engine.linear import LoraLinear
+from outfold.errors import UserError
 
 SCALE = 2  # LoRA's alpha over its rank
 
@@ -69,7 +71,11 @@ class Adapter:
             tensors |= {f"adam.{name}": moment for name, moment in self.moments.items()}
         return save(tensors)
 
-    def load(self, path: Path) -> None:
-        tensors = load_file(path, device=str(self.weights.device))
-        self.weights = torch.cat([tensors[name].flatten() for name in self.shapes])
-        self.moments = {name[5:]: moment.clone() for name, moment in tensors.items() if name.startswith("adam.")}
+    def load(self, path: Path, *, optimiser: bool = False) -> None:
+        try:
+            tensors = load_file(path, device=str(self.weights.device))
+            self.weights = torch.cat([tensors[name].flatten() for name in self.shapes]).view_as(self.weights)
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise UserError(f"{path} is missing or damaged, or was made for another model: {error}") from error
+        moments = [name for name in tensors if optimiser and name.startswith("adam.")]
+        self.moments = {name.removeprefix("adam."): tensors[name].clone() for name in moments}

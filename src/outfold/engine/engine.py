@@ -13,7 +13,7 @@ from outfold.engine.adapter import SCALE, Adapter
 from outfold.engine.gradient import Weighted, backward, micro_batches
 from outfold.engine.head import Head
 from outfold.engine.linear import wrap_linear_layers
-from outfold.engine.loading import load_model
+from outfold.engine.loading import fingerprint, is_out_of_memory, load_model
 from outfold.engine.plain import PlainCache, plain_hidden
 from outfold.engine.session import Session
 from outfold.engine.trace import Trace
@@ -39,7 +39,10 @@ class Engine:
         self.shares_prefixes: bool = model.config._attn_implementation == tree.ATTENTION
         self.context_tokens: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         ends = model.generation_config.eos_token_id
-        self.end_tokens = frozenset([*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]) - {None}
+        self.end_tokens = frozenset([*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]) - {
+            None
+        }
+        self.fingerprint = fingerprint(model)
         self.body = model.base_model
         self.head = Head(model, self._prose_tokens)
         self.layers = wrap_linear_layers(model, self.body)
@@ -47,13 +50,17 @@ class Engine:
 
     def _prose_tokens(self) -> list[int]:
         added = self.tokenizer.added_tokens_decoder
-        pieces = self.tokenizer.batch_decode([[token] for token in range(min(len(self.tokenizer), len(self.head.weight)))])
+        pieces = self.tokenizer.batch_decode(
+            [[token] for token in range(min(len(self.tokenizer), len(self.head.weight)))]
+        )
         return [token for token, piece in enumerate(pieces) if token not in added and not set(piece) & set("<>\n\r")]
 
     def new_adapter(self, seed: int = 0) -> Adapter:
         return Adapter(self.layers, self.settings.lora_rank, self.device, seed)
 
-    def session(self, adapter: Adapter | None, groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None) -> Session:
+    def session(
+        self, adapter: Adapter | None, groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None
+    ) -> Session:
         """Start sampling these traces, greedily if there are no seeds. Those of a group share their cache.
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
@@ -83,7 +90,9 @@ class Engine:
                     ) from error
                 self.micro_batch_tokens //= 2
 
-    def update(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float) -> Update:
+    def update(
+        self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float
+    ) -> Update:
         result = self.gradient(adapter, groups)
         if result is None:
             return Update(applied=False)
@@ -119,7 +128,3 @@ class Engine:
     def _use(self, weights: list[Tensor] | None) -> None:
         for index, layer in enumerate(self.layers.values()):
             layer.lora = None if weights is None else (weights[2 * index], weights[2 * index + 1])
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

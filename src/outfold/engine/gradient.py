@@ -67,7 +67,9 @@ def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]
     for start in range(0, len(keys), step):
         part, inputs = keys[start : start + step], picked[start : start + step].detach().requires_grad_()
         log_probs, tokens = head.log_probs(inputs, [choice for _, choice in part])
-        rows, chosen, weights = zip(*((row, *target) for row, key in enumerate(part) for target in targets[key]), strict=True)
+        rows, chosen, weights = zip(
+            *((row, *target) for row, key in enumerate(part) for target in targets[key]), strict=True
+        )
         part_loss = -log_probs[list(rows), tokens.searchsorted(chosen).tolist()] @ log_probs.new_tensor(weights)
         gradients.append(torch.autograd.grad(part_loss, inputs)[0])
         loss += part_loss.item()

@@ -47,6 +47,8 @@ class Head:
             logits = logits * self.scale
         if self.cap:
             logits = torch.tanh(logits / self.cap) * self.cap
+        if any(choice.temperature != 1 for _, choice in constrained):
+            logits = logits / logits.new_tensor([[choice.temperature if choice else 1.0] for choice in choices])
         if constrained:
             banned = np.zeros(logits.shape, bool)
             for row, choice in constrained:

@@ -1,6 +1,7 @@
 """Chooses the device, precision and default model, and loads a model without running code from it."""
 
 import ctypes
+import hashlib
 import os
 import platform
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from outfold.config import EngineSettings
 from outfold.engine import tree
@@ -56,10 +57,18 @@ def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
         ) from error
 
 
+def load_architecture(name: str) -> Any:
+    """The model's configuration. It is quick to fetch, so a wrong name is caught before any long work."""
+    config = load(AutoConfig.from_pretrained, name)
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"{name!r} is a {config.model_type} model, not a causal language model.")
+    return config
+
+
 def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     """A frozen causal language model on its device, and its tokenizer."""
     device = choose_device(settings)
-    config = load(AutoConfig.from_pretrained, name)
+    config = load_architecture(name)
     # These kinds of rotary embedding change with the longest position in a pass, which packing would alter.
     rope = str(getattr(config, "rope_parameters", ""))
     packs = config.model_type in tree.ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
@@ -75,6 +84,15 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)
 
 
+def fingerprint(model: Any) -> str:
+    """A hash of a sample of every weight, which is the same in either precision and wherever the files lie."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        sample = weight.flatten()[:: max(1, weight.numel() // 256)]
+        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _keep_freed_memory() -> None:
     """By default glibc hands large freed tensors back to the kernel, and every pass pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -82,3 +100,7 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**30)
         mallopt(mmap_threshold, 2**25)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -14,7 +14,9 @@ def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
     return [torch.tensor(ids) for ids in rows], row_of
 
 
-def plain_hidden(body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]) -> tuple[Tensor, list[list[int]]]:
+def plain_hidden(
+    body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]
+) -> tuple[Tensor, list[list[int]]]:
     """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
     rows, row_of = _distinct([ids for group in groups for ids in group])
     tokens = pad_sequence(rows, batch_first=True).to(device)  # padding on the right is never attended to

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from outfold.engine.head import Head
+from outfold.engine.loading import is_out_of_memory
 from outfold.engine.plain import PlainCache
 from outfold.engine.trace import Choice, Guide, Trace, forced_token, record
 from outfold.engine.tree import TreeCache
-from outfold.errors import Outage
+from outfold.errors import Outage, UserError
 
 
 class Session:
@@ -31,9 +32,20 @@ class Session:
         self.cache, self.head, self.traces, self.use_adapter = cache, head, traces, use_adapter
         self.randoms = None if seeds is None else [Random(seed) for seed in seeds]
 
-    @torch.no_grad()
     def generate(self, guides: Mapping[int, Guide]) -> None:
         """Extend the traces at these indexes until their guides are done."""
+        try:
+            self._generate(guides)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                "Out of memory while sampling. Lower engine.rollout_groups or engine.micro_batch_tokens; "
+                "a run can be resumed with either changed."
+            ) from error
+
+    @torch.no_grad()
+    def _generate(self, guides: Mapping[int, Guide]) -> None:
         self.use_adapter()
         active = sorted(guides)
         while active := [index for index in active if not self._finish_forced(index, guides[index])]:
@@ -46,7 +58,8 @@ class Session:
                 on_draft = [
                     at
                     for at in on_draft
-                    if drafts[at][offset : offset + 1] == self.traces[active[at]].ids[-1:] and not guides[active[at]].done
+                    if drafts[at][offset : offset + 1] == self.traces[active[at]].ids[-1:]
+                    and not guides[active[at]].done
                 ]
                 offset += 1
             for index in active:

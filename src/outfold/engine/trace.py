@@ -9,6 +9,7 @@ class Choice(NamedTuple):
 
     ids: frozenset[int]
     prose: bool = False
+    temperature: float = 1.0
 
 
 class Pick(NamedTuple):

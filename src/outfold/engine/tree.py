@@ -16,6 +16,8 @@ ATTENTION = "outfold_tree"
 # Tokens of these architectures meet in attention only, so packing them is exact. Each is tested against the reference.
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"})
 CALL_COST = {"cpu": 3_000, "cuda": 300_000}
+# On a CPU in bfloat16, two products beat the fused kernel twofold. They keep every score, so only short rows use them.
+UNFUSED_WIDTH = 768
 
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
@@ -61,14 +63,28 @@ class _Pass:
             # Heads that share a key head become extra queries of it, so its keys are read once.
             part = part.reshape(rows, queries, key_heads, shared, size).transpose(1, 2).flatten(2, 3)
             mask = self.mask(index, window, shared, query.dtype)
-            output = functional.scaled_dot_product_attention(part, *read(index, block), attn_mask=mask, scale=scale)
+            output = _softmax_attention(part, *read(index, block), mask, scale)
             output = output.unflatten(2, (queries, shared)).transpose(1, 2).reshape(rows * queries, heads, size)
             outputs.append(output if dense else output.index_select(0, self.unpadded[index]))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
 
+def _softmax_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= UNFUSED_WIDTH:
+        return ((query * scale) @ key.mT).add_(mask).softmax(-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
+
+
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, tree_pass: _Pass, scaling: float, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    tree_pass: _Pass,
+    scaling: float,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     return tree_pass.attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window")), None
 
@@ -76,7 +92,9 @@ def _attention(
 AttentionInterface.register(ATTENTION, _attention)
 
 
-def tree_hidden(body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]) -> tuple[Tensor, list[list[int]]]:
+def tree_hidden(
+    body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]
+) -> tuple[Tensor, list[list[int]]]:
     """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
     forest = Forest([row for row, group in enumerate(groups) for _ in group])
     (chunk,), outputs = forest.grow(list(enumerate(ids for group in groups for ids in group)), sys.maxsize)

@@ -85,6 +85,13 @@ class Index:
     def __len__(self) -> int:
         return self._searcher.num_docs
 
+    def __getitem__(self, position: int) -> Passage:
+        """The passage at this place in the corpus."""
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        query = tantivy.Query.term_query(self._schema, "position", position, index_option="basic")
+        return self._passage(self._searcher.search(query, 1, count=False).hits[0][1])
+
     def sources(self) -> list[str]:
         """Every source id, sorted."""
         return list(self._sources)
@@ -151,7 +158,7 @@ def _write(passages: Iterable[Passage], folder: Path) -> None:
     schema = tantivy.SchemaBuilder()
     schema.add_text_field("terms", tokenizer_name="stemmer", index_option="freq")
     schema.add_text_field("source", tokenizer_name="raw", index_option="basic")
-    schema.add_unsigned_field("position", fast=True)
+    schema.add_unsigned_field("position", indexed=True, fast=True)
     schema.add_bytes_field("passage", stored=True)
     index = tantivy.Index(schema.build(), path=str(folder))
     index.register_tokenizer("stemmer", stemmer())

@@ -1,0 +1,1 @@
+"""What can be said of a solver or a finished run."""

@@ -1,0 +1,153 @@
+"""Start or resume a run: check the input, take the folder, and drive the loop."""
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from outfold.analysis.scoring import Prediction
+from outfold.analysis.suites import sample
+from outfold.api.documents import passages_of, saved_index
+from outfold.api.evaluating import questions_of
+from outfold.api.solver import load_checkpoint, make_agent, predict
+from outfold.config import Config, load_config
+from outfold.engine.engine import Engine
+from outfold.engine.loading import default_model, load_architecture
+from outfold.errors import UserError
+from outfold.exclusion import assign_folds, require_split
+from outfold.progress import Progress, duration
+from outfold.records import Passage, Question
+from outfold.retrieval import Index, fingerprint
+from outfold.runs import Journal, Run, is_run, opening
+from outfold.runs.run import INDEX
+from outfold.training.forecast import forecast
+from outfold.training.loop import Loop
+from outfold.training.scores import Scores, as_agreement, questions_fingerprint
+from outfold.training.trial import choose_decoding
+
+
+def train(
+    corpus: str | Path,
+    out: str | Path,
+    *,
+    model: str | None = None,
+    method: str | None = None,
+    msv: bool | None = None,
+    questions: str | Path | None = None,
+    preset: str = "standard",
+    seed: int | None = None,
+    config: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Train a search agent on `corpus`, or resume the run at `out`. Returns how it compares with where it started.
+
+    `questions` train the supervised method, and otherwise only score the run. A dry run leaves `out` untouched, and
+    returns a forecast.
+    """
+    progress, out = progress or Progress(), Path(out)
+    named = {"model": model, "method": method, "msv": msv, "seed": seed}
+    overrides = {**(settings or {}), **{key: value for key, value in named.items() if value is not None}}
+    resolved = _with_model(load_config(preset, None if config is None else Path(config), overrides), out)
+    supervised = resolved.method == "supervised"
+    if supervised and questions is None:
+        raise UserError("The supervised method trains on labelled questions. Give them with --questions FILE.")
+    given = [] if questions is None else questions_of(questions, resolved.corpus, progress)
+    labelled, scored = (given, []) if supervised else ([], sample(given, resolved.score_questions, resolved.seed))
+    passages = saved_index(Path(corpus)) or passages_of(Path(corpus), resolved.corpus, progress)
+    if dry_run:
+        opening.require_available(out)
+        with TemporaryDirectory(prefix="outfold-") as scratch:
+            return forecast(_open_loop(Path(scratch), passages, resolved, labelled, progress), len(scored))
+    with opening.claimed(out):
+        loop = _open_loop(out, passages, resolved, labelled, progress)
+        if len(scored) < len(given) and not supervised:
+            progress.say(f"Scoring on {len(scored)} of the {len(given)} questions. `outfold eval` scores them all.")
+        return _drive(loop, scored)
+
+
+def _with_model(config: Config, out: Path) -> Config:
+    """A run keeps its model on any machine, and finds a local one from any folder."""
+    name = config.model or (Run(out).config.model if is_run(out) else None) or default_model(config.engine)
+    return config.model_copy(update={"model": str(Path(name).resolve()) if Path(name).is_dir() else name})
+
+
+def _open_loop(
+    folder: Path, passages: Iterable[Passage], config: Config, labelled: Sequence[Question], progress: Progress
+) -> Loop:
+    engine = (_resume if is_run(folder) else _start)(folder, passages, config, questions_fingerprint(labelled))
+    journal = Journal(folder)
+    if journal.steps:
+        progress.say(f"Resuming {folder} after {len(journal.steps)} finished steps.")
+    sharing = "" if engine.shares_prefixes else " Its architecture takes the plain, slower path."
+    precision = str(engine.dtype).removeprefix("torch.")
+    progress.say(f"{len(journal.folds)} sources, {len(journal.index)} passages.")
+    progress.say(f"Model {config.model} on {engine.device.type} in {precision}.{sharing}")
+    trial = journal.step("trial", 0, 0, lambda: choose_decoding(engine, config))
+    progress.say(f"Decoding is {trial['decoding']}: {trial['reason']}.")
+    return Loop(make_agent(engine, journal.index, config, trial["decoding"]), journal, progress, labelled)
+
+
+def _start(folder: Path, passages: Iterable[Passage], config: Config, labelled: str) -> Engine:
+    load_architecture(config.model or "")
+    if isinstance(passages, Index):
+        index = Index(shutil.copytree(passages.folder, folder / INDEX))
+    else:
+        index = Index.build(passages, folder / INDEX)
+    if config.cross_fitted:
+        require_split(index.sources())
+    engine = Engine(config.model or "", config.engine)
+    fingerprints = {"corpus": index.fingerprint, "model": engine.fingerprint, "set of training questions": labelled}
+    opening.start_run(folder, config, assign_folds(index.sources(), config.seed), fingerprints)
+    return engine
+
+
+def _resume(folder: Path, passages: Iterable[Passage], config: Config, labelled: str) -> Engine:
+    run = Run(folder)
+    opening.require_same_settings(run, config)
+    opening.require_same_input(run, "set of training questions", labelled)
+    opening.require_same_input(
+        run, "corpus", passages.fingerprint if isinstance(passages, Index) else fingerprint(passages)
+    )
+    engine = Engine(config.model or "", config.engine)
+    opening.require_same_input(run, "model", engine.fingerprint)
+    opening.record_settings(run, config)
+    return engine
+
+
+def _drive(loop: Loop, scored: Sequence[Question]) -> dict[str, Any]:
+    journal, progress, rounds = loop.journal, loop.progress, loop.config.rounds
+
+    def answer(checkpoint: str, questions: Sequence[Question]) -> list[Prediction]:
+        return predict(loop.agent, load_checkpoint(loop.agent.engine, journal, checkpoint), questions, progress)
+
+    loop.warm_start()
+    on_questions = Scores("questions", scored, journal, answer, progress)
+    on_probe = Scores("probe", loop.make_probe(), journal, answer, progress)
+    starts = [name for name in journal.checkpoints if not name.startswith("round-")]
+    for name in starts:
+        on_questions.add(name, 0)
+    on_probe.add(starts[-1], 0)
+    for number in range(1, rounds + 1):
+        steps = len(journal.steps)
+        loop.round(number)
+        on_questions.add(f"round-{number}", number)
+        on_probe.add(f"round-{number}", number)
+        if number < rounds and len(journal.steps) > steps:
+            seconds = sum(step["seconds"] for step in journal.steps.values() if step["round"] == number)
+            progress.say(
+                f"Round {number} took {duration(seconds)}; about {duration(seconds * (rounds - number))} left."
+            )
+    return {
+        "run": str(journal.folder),
+        "model": loop.config.model,
+        "method": loop.config.method,
+        "decoding": loop.agent.settings.decoding,
+        "checkpoints": journal.checkpoints,
+        "seconds": sum(step["seconds"] for step in journal.steps.values()),
+        "admission": journal.results("admitted"),
+        "questions": on_questions.report(),
+        "probe": as_agreement(on_probe.report()),
+    }

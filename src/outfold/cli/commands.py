@@ -1,0 +1,187 @@
+"""The commands. A user's mistake exits 2, an outage 3, and a leak found by `verify` 1."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import outfold
+from outfold.cli import summaries
+from outfold.cli.display import printable, shown
+from outfold.config import parse_override
+from outfold.errors import Outage, UserError
+
+app = typer.Typer(
+    help="Train a search agent from unlabelled documents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Corpus = Annotated[Path, Argument(metavar="CORPUS", help="A folder, a file, a saved index, or hf:NAME.")]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `outfold train` wrote.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
+At = Annotated[str | None, Option(metavar="base|warm|round-N", help="The checkpoint. Default: the last.")]
+
+
+def _settings(assignments: list[str] | None) -> dict[str, Any]:
+    return dict(map(parse_override, assignments or []))
+
+
+def _print(result: Any, as_json: bool, summary: Callable[[Any], str]) -> None:
+    print(json.dumps(result) if as_json else printable(summary(result)))
+
+
+@app.command()
+def train(
+    corpus: Corpus,
+    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
+    model: Annotated[str | None, Option(help="A transformers model, by name or folder. Default: by hardware.")] = None,
+    method: Annotated[str | None, Option(metavar="default|crossfit|coupled|supervised")] = None,
+    msv: Annotated[bool, Option("--msv", help="Verify each label by several samples.")] = False,
+    questions: Annotated[Path | None, Option(help="Scores the run; for supervised, the training set.")] = None,
+    preset: Annotated[str, Option(metavar="smoke|quick|standard|paper")] = "standard",
+    seed: int | None = None,
+    config: Annotated[Path | None, Option(metavar="F.toml", help="Settings, applied after the preset.")] = None,
+    assignments: Set = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show sample questions, time and memory; save nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a search agent on a corpus."""
+    with shown() as progress:
+        result = outfold.train(
+            corpus,
+            out,
+            model=model,
+            method=method,
+            msv=msv or None,
+            questions=questions,
+            preset=preset,
+            seed=seed,
+            config=config,
+            settings=_settings(assignments),
+            dry_run=dry_run,
+            progress=progress,
+        )
+    _print(result, as_json, summaries.forecast if dry_run else summaries.training)
+
+
+@app.command()
+def ask(run: RunFolder, question: str, at: At = None, assignments: Set = None, as_json: Json = False) -> None:
+    """Answer a question, with searches and cited passages."""
+    _print(outfold.ask(run, question, at=at, settings=_settings(assignments)), as_json, summaries.answer)
+
+
+@app.command("eval")
+def evaluate(
+    target: Annotated[str, Argument(metavar="RUN", help="A run, or a model's name with --corpus.")],
+    more: Annotated[list[Path] | None, Argument(metavar="", hidden=True)] = None,  # the files after the first
+    questions: Annotated[list[Path] | None, Option(metavar="F...", help="One or more question files.")] = None,
+    at: Annotated[list[str] | None, Option(help="base, warm, round-N or all. Several are compared in pairs.")] = None,
+    limit: Annotated[int | None, Option(help="Draw this many questions from each file.")] = None,
+    suite: Annotated[Path | None, Option(help="Draw the paper's 1,325 questions from this folder.")] = None,
+    corpus: Annotated[Path | None, Option(help="Search this, and not the run's own index.")] = None,
+    seed: Annotated[int, Option(help="For --limit and --suite.")] = 0,
+    predictions: Annotated[Path | None, Option(help="Write every answer to this new JSON Lines file.")] = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Score a solver on questions with known answers."""
+    with shown() as progress:
+        result = outfold.evaluate(
+            target,
+            [*(questions or []), *(more or [])],
+            at=[name.strip() for names in at or [] for name in names.split(",")],
+            limit=limit,
+            suite=suite,
+            corpus=corpus,
+            seed=seed,
+            predictions=predictions,
+            settings=_settings(assignments),
+            progress=progress,
+        )
+    _print(result, as_json, summaries.evaluation)
+
+
+@app.command()
+def score(file: Path, as_json: Json = False) -> None:
+    """Score rows of {"prediction", "answers": [...]}."""
+    _print(outfold.score(file), as_json, summaries.score)
+
+
+@app.command()
+def verify(run: RunFolder, as_json: Json = False) -> None:
+    """Recheck that no solver scored a source it trained on. Exits 1 on a leak."""
+    result = outfold.verify(run)
+    _print(result, as_json, summaries.verification)
+    raise typer.Exit(1 if result["leaks"] else 0)
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    merge: Annotated[bool, Option("--merge", help="Write a whole model, and not an adapter.")] = False,
+    at: At = None,
+    as_json: Json = False,
+) -> None:
+    """Write the solver as a PEFT adapter or a merged model."""
+    _print(outfold.export(run, out, merge=merge, at=at), as_json, summaries.export)
+
+
+@app.command()
+def inspect(path: Path, assignments: Set = None, as_json: Json = False) -> None:
+    """Show what would be read, and what skipped and why."""
+    _print(outfold.inspect(path, settings=_settings(assignments)), as_json, summaries.inspection)
+
+
+@app.command()
+def index(
+    corpus: Corpus,
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Build a search index once, to use as the corpus of other commands."""
+    with shown() as progress:
+        result = outfold.index(corpus, out, settings=_settings(assignments), progress=progress)
+    _print(result, as_json, summaries.index)
+
+
+@app.command()
+def search(corpus: Corpus, query: str, top_k: int = 3, assignments: Set = None, as_json: Json = False) -> None:
+    """Try a query."""
+    with shown() as progress:
+        result = outfold.search(corpus, query, top_k=top_k, settings=_settings(assignments), progress=progress)
+    _print(result, as_json, summaries.hits)
+
+
+@app.command()
+def folds(corpus: Corpus, seed: int | None = None, assignments: Set = None, as_json: Json = False) -> None:
+    """Show how the sources are split."""
+    with shown() as progress:
+        result = outfold.folds(corpus, seed=seed, settings=_settings(assignments), progress=progress)
+    _print(result, as_json, summaries.folds)
+
+
+def main() -> None:
+    # Unwind as for Ctrl-C, so that temporary files go.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="outfold")
+    except UserError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(2)
+    except Outage as error:
+        print(
+            printable(f"Stopped: {error}\nFinished steps are saved. The same command goes on from there."),
+            file=sys.stderr,
+        )
+        sys.exit(3)

@@ -1,0 +1,56 @@
+"""Which sources lie in which fold, and which sources each adapter version has trained on."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from outfold.errors import UserError
+from outfold.seeds import derive_seed
+
+FOLDS = 2
+
+
+class Leak(RuntimeError):
+    """A solver was about to score a source that it had trained on."""
+
+
+def assign_folds(sources: Iterable[str], seed: int) -> dict[str, int]:
+    """Deal whole sources into folds of equal size. The result does not depend on the order they come in."""
+    shuffled = sorted(set(sources), key=lambda source: (derive_seed(seed, "fold", source), source))
+    return dict(sorted((source, place % FOLDS) for place, source in enumerate(shuffled)))
+
+
+def require_split(sources: list[str]) -> None:
+    if len(sources) < FOLDS:
+        raise UserError(
+            f"CrossFit splits a corpus by document and needs at least {FOLDS}, but this one has only {sources[0]!r}. "
+            "Add documents, or divide it into files. If it is a table, `--set corpus.id_column=#` makes each row one."
+        )
+
+
+class History:
+    """A version has trained on its own step's sources, and on all that its parent had."""
+
+    def __init__(self) -> None:
+        # Sets of versions are bit masks, so a check takes one operation however long the run is.
+        self._bit: dict[str, int] = {}
+        self._lineage: dict[str, int] = {}
+        self._trained_by: dict[str, int] = defaultdict(int)
+
+    def __contains__(self, version: str) -> bool:
+        return version in self._bit
+
+    def record(self, version: str, parent: str | None, sources: Iterable[str]) -> None:
+        self._bit[version] = 1 << len(self._bit)
+        self._lineage[version] = self._bit[version] | (0 if parent is None else self._lineage[parent])
+        self.add_sources(version, sources)
+
+    def add_sources(self, version: str, sources: Iterable[str]) -> None:
+        for source in sources:
+            self._trained_by[source] |= self._bit[version]
+
+    def has_trained_on(self, version: str, source: str) -> bool:
+        return bool(self._lineage[version] & self._trained_by.get(source, 0))
+
+    def require_unseen(self, version: str, source: str) -> None:
+        if self.has_trained_on(version, source):
+            raise Leak(f"{version} has trained on {source!r}, so it may not score a question from it.")

@@ -1,0 +1,125 @@
+"""Decides which proposals become training questions. Every refusal has a recorded reason."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+
+from outfold.agents.episode import Episode, Propose, Solve
+from outfold.answers import answer_key, compatible, contains, words
+from outfold.records import Passage, Question
+from outfold.runs import Row
+from outfold.text import word_count
+from outfold.training.rewards import is_grounded
+
+QUESTION_WORDS, LABEL_WORDS = range(3, 61), 10
+MSV_SAMPLES = 3
+
+
+class Verdict(StrEnum):
+    ADMITTED = "admitted"
+    MALFORMED = "malformed"
+    DUPLICATE = "duplicate"
+    LABEL_IN_QUESTION = "label_in_question"
+    BAD_LENGTH = "bad_length"
+    LABEL_NOT_IN_EVIDENCE = "label_not_in_evidence"
+    MSV_NO_MAJORITY = "msv_no_majority"
+    MSV_DISAGREEMENT = "msv_disagreement"
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    question: Question
+    verdict: Verdict
+
+    def row(self) -> Row:
+        question = self.question
+        written = {"source": question.source, "question": question.text, "label": question.answers[0]}
+        passages = [asdict(passage) for passage in question.evidence]
+        return written | {"hops": question.hops, "verdict": self.verdict, "passages": passages}
+
+    @classmethod
+    def from_row(cls, row: Row) -> "Candidate":
+        evidence = tuple(Passage(**passage) for passage in row["passages"])
+        question = Question(row["question"], (row["label"],), row["source"], evidence, row["hops"])
+        return cls(question, Verdict(row["verdict"]))
+
+
+def as_question(proposal: Episode) -> Question:
+    task = proposal.task
+    assert isinstance(task, Propose)
+    return Question(proposal.question, (proposal.answer,), task.seed.source, tuple(proposal.evidence), task.hops)
+
+
+def fault(proposal: Episode, *, strict: bool) -> Verdict | None:
+    """What is wrong with a proposal taken alone. Without `strict`, only that it is no question and label at all."""
+    if not (answer_key(proposal.question) and answer_key(proposal.answer)):
+        return Verdict.MALFORMED
+    if not strict:
+        return None
+    if contains(proposal.question, proposal.answer):
+        return Verdict.LABEL_IN_QUESTION
+    if word_count(proposal.question) not in QUESTION_WORDS or word_count(proposal.answer) > LABEL_WORDS:
+        return Verdict.BAD_LENGTH
+    return None if is_grounded(proposal) else Verdict.LABEL_NOT_IN_EVIDENCE
+
+
+def screen(proposals: Iterable[Episode], known: Iterable[Question], *, strict: bool) -> list[Candidate]:
+    """Judge each proposal. One that repeats a `known` question, or an earlier one of these, is a duplicate."""
+    seen, candidates = {words(question.text) for question in known}, []
+    for proposal in proposals:
+        verdict = fault(proposal, strict=strict)
+        if verdict is None:
+            verdict = Verdict.DUPLICATE if words(proposal.question) in seen else Verdict.ADMITTED
+            seen.add(words(proposal.question))
+        candidates.append(Candidate(as_question(proposal), verdict))
+    return candidates
+
+
+def majority(answers: Sequence[str]) -> str | None:
+    counts = Counter(map(answer_key, answers))
+    return next((text for text in answers if answer_key(text) and 2 * counts[answer_key(text)] > len(answers)), None)
+
+
+def verify_labels(
+    candidates: Sequence[Candidate], answer: Callable[[list[Solve], int], list[list[str]]]
+) -> list[Candidate]:
+    """MSV: keep a question if the majorities with and without its evidence are compatible, and relabel it.
+
+    `answer` gives some sampled answers to each task.
+    """
+    result = list(candidates)
+    open_places = [place for place, candidate in enumerate(result) if candidate.verdict is Verdict.ADMITTED]
+    reading = [Solve(result[place].question.text, result[place].question.evidence) for place in open_places]
+    read = dict(zip(open_places, map(majority, answer(reading, MSV_SAMPLES)), strict=True))
+    agreed = [place for place in open_places if read[place] is not None]  # the others need no search
+    searching = [Solve(result[place].question.text) for place in agreed]
+    searched = dict(zip(agreed, map(majority, answer(searching, MSV_SAMPLES)), strict=True))
+    for place in open_places:
+        question, label, other = result[place].question, read[place], searched.get(place)
+        if label is None or other is None:
+            result[place] = Candidate(question, Verdict.MSV_NO_MAJORITY)
+        elif compatible(label, other):
+            result[place] = Candidate(replace(question, answers=(label,)), Verdict.ADMITTED)
+        else:
+            result[place] = Candidate(question, Verdict.MSV_DISAGREEMENT)
+    return result
+
+
+def tally(candidates: Iterable[Candidate]) -> dict[str, int]:
+    return dict(Counter(candidate.verdict.value for candidate in candidates).most_common())
+
+
+def describe(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in counts.items())
+
+
+def diversity(questions: Sequence[Question]) -> Row:
+    """Shares that fall when the proposer settles on one template."""
+    worded = [words(question.text) for question in questions]
+    triples = [found[at : at + 3] for found in worded for at in range(len(found) - 2)]
+    return {
+        "distinct_openings": len({found[:3] for found in worded}) / max(len(worded), 1),
+        "distinct_trigrams": len(set(triples)) / max(len(triples), 1),
+        "sources": len({question.source for question in questions}),
+    }
