@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,7 +55,7 @@ def test_each_turn_is_a_prefix_of_the_next(template):
     assert episode.answer == "Kittiwake"
     turns = [*agent.engine.seen, episode.trace.ids]
     assert len(turns) == 4
-    assert all(later[: len(earlier)] == earlier for earlier, later in zip(turns, turns[1:], strict=False))
+    assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(turns))
 
 
 def test_an_episode_reads_as_the_template_would_write_it(tokenizer):

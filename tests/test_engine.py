@@ -55,7 +55,7 @@ def sample(engine, adapter, seeds=range(9), draft=(5, 9, 21)):
     groups = [[Trace(list(prompt)) for _ in range(3)] for prompt in prompts]
     traces = [trace for group in groups for trace in group]
     session = engine.session(adapter, groups, None if seeds is None else list(seeds))
-    session.generate({index: Steps(CHOICES[: 2 + index % 3], draft) for index in range(9)})
+    session.generate({index: Steps(CHOICES[: 2 + index // 3], draft) for index in range(9)})
     for index, trace in enumerate(traces):
         trace.ids += common[: 4 + index % 2]
     session.generate({index: Steps(CHOICES, draft) for index in range(9) if index != 4})

@@ -3,7 +3,7 @@ import pytest
 from outfold.agents.episode import Action, Episode, Propose, Stop
 from outfold.records import Passage, Question
 from outfold.training import rewards
-from outfold.training.admission import Verdict, diversity, screen, tally, verify_labels
+from outfold.training.admission import Verdict, confirm_labels, diversity, screen, tally, verify_labels
 from outfold.training.batches import batch_of
 
 SEED = Passage("s", "Ferry", "The Kittiwake was built in 1984 by one two three four five six. 渡轮建于上海。")
@@ -87,6 +87,12 @@ def test_msv(reading, searching, verdict, label):
     )
     assert malformed.verdict is Verdict.MALFORMED
     assert (checked.verdict, checked.question.answers) == (verdict, (label,))
+
+
+def test_one_reading_confirms_a_label():
+    candidates = screen([proposal(f"When was it {verb}?", "1984") for verb in ("built", "sold")], [], strict=True)
+    checked = confirm_labels(candidates, lambda tasks, _: [["x", "1984."], ["x", "in 1984"]], 2)
+    assert [candidate.verdict for candidate in checked] == [Verdict.ADMITTED, Verdict.UNCONFIRMED]
 
 
 def test_batches_use_every_question_equally():

@@ -69,7 +69,7 @@ def words(text: str) -> tuple[str, ...]:
 
 
 def answer_key(text: str) -> tuple[str, ...]:
-    """Equal for the same answer, and empty for no answer. Only a leading article is dropped: "vitamin A" keeps its A."""
+    """Equal for the same answer, and empty for no answer. A leading article is dropped; "vitamin A" keeps its A."""
     found = words(text)
     leads_with_article = len(found) > 1 and text.lower().split()[0] in ("a", "an", "the")
     return found[1:] if leads_with_article else found

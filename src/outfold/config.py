@@ -63,8 +63,8 @@ class WarmSettings(Section):
 
 
 class ProposerSettings(Section):
-    updates: NonNegativeInt = 3
-    batch: PositiveInt = 32
+    updates: NonNegativeInt = 2
+    batch: PositiveInt = 12
     learning_rate: PositiveFloat = 2e-5
     hop_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (9, 1, 0, 0)
     source_sentences: PositiveInt = 1
@@ -78,19 +78,20 @@ class ProposerSettings(Section):
 
 
 class AdmissionSettings(Section):
-    questions: PositiveInt = 640
+    questions: PositiveInt = 288
     batch: PositiveInt = 128
     candidates: PositiveInt = 1
     attempts: PositiveInt = 6
     strict: bool = True
+    readings: NonNegativeInt = 5
 
 
 class SolverSettings(Section):
-    updates: PositiveInt = 40
-    batch: PositiveInt = 16
+    updates: PositiveInt = 12
+    batch: PositiveInt = 24
     rollouts: int = Field(default=5, ge=2)
     learning_rate: PositiveFloat = 1e-4
-    auxiliary_budget: PositiveFloat = 0.2
+    auxiliary_budget: PositiveFloat = 0.08
 
 
 class Config(Section):

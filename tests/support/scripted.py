@@ -42,7 +42,7 @@ class Always:
         return [[Hit(passage, 1.0) for passage in self.passages[:k]] for _ in queries]
 
 
-def scripted_agent(tokenizer, turns, retriever, **settings):
+def scripted_agent(tokenizer, script, retriever, **settings):
     return Agent(
-        ScriptedEngine(tokenizer, turns), retriever, AgentSettings(decoding="free", **settings), ProposerSettings()
+        ScriptedEngine(tokenizer, script), retriever, AgentSettings(decoding="free", **settings), ProposerSettings()
     )

@@ -61,6 +61,7 @@ SETTINGS = {
     "admission.batch": 8,
     "admission.candidates": 1,
     "admission.strict": False,
+    "admission.readings": 0,
     "solver.updates": 2,
     "solver.batch": 6,
     "solver.learning_rate": 0.01,

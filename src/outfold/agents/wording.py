@@ -12,13 +12,7 @@ import regex
 from outfold.text import UNSPACED, sentences
 
 # An opening is a question word, then perhaps one of its followers, then perhaps a verb.
-_KINDS = ("year", "percentage", "city", "country", "group", "person", "type of")
-OPENERS = {
-    "What": _KINDS,
-    "Which": _KINDS,
-    "How": ("many", "much", "long", "old", "often"),
-    **dict.fromkeys(("Who", "When", "Where", "Why"), ()),
-}
+OPENERS = {"How": ("many", "much", "long"), "What": ("percentage",), "Who": (), "When": (), "Where": (), "Why": ()}
 VERBS = ("is", "are", "was", "were", "do", "does", "did", "has", "can")
 MOST_BEFORE, MOST_AFTER, LEAST_BEFORE, LEAST_WORDS = 16, 12, 5, 8
 

@@ -1,11 +1,12 @@
 """Score checkpoints, or an untrained model, on files of questions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from outfold.agents.rollout import Agent
 from outfold.analysis.scoring import Prediction, compare, summarise
 from outfold.analysis.suites import paper_suite, sample
 from outfold.api.documents import opened_index, report_skips
@@ -16,6 +17,7 @@ from outfold.engine.engine import Engine
 from outfold.errors import UserError
 from outfold.progress import Progress
 from outfold.records import Question
+from outfold.retrieval import Index
 from outfold.runs import BASE, Run, is_run
 from outfold.runs.journal import json_line, write_durably
 from outfold.training.trial import choose_decoding
@@ -64,23 +66,24 @@ def evaluate(
 
     with ExitStack() as stack:
         index = None if corpus is None else stack.enter_context(opened_index(Path(corpus), config.corpus, progress))
-        adapter_of: Callable[[str], Any]
-        if run is not None:
-            solver = Solver(target, retriever=index, settings=settings)
-            agent, adapter_of = solver.agent, solver.adapter
-        else:
-            assert index is not None
-            engine = Engine(str(target), config.engine)
-            agent, adapter_of = make_agent(engine, index, config, choose_decoding(engine, config)["decoding"]), {}.get
+        solver = Solver(target, retriever=index, settings=settings) if run else None
+        agent = solver.agent if solver else _untrained_agent(str(target), index, config)
         found: dict[str, dict[str, list[Prediction]]] = {}
         for name in names:
             progress.stage(f"Scoring {name}", sum(map(len, sets.values())))
-            found[name] = {file: predict(agent, adapter_of(name), asked, progress) for file, asked in sets.items()}
+            adapter = solver.adapter(name) if solver else None
+            found[name] = {file: predict(agent, adapter, asked, progress) for file, asked in sets.items()}
 
     if predictions is not None:
         rows = ({"at": name, "file": file} | p.row() for name in names for file in sets for p in found[name][file])
         write_durably(Path(predictions), b"".join(map(json_line, rows)))
     return {"decoding": agent.settings.decoding, **_report(found)}
+
+
+def _untrained_agent(model: str, index: Index | None, config: Config) -> Agent:
+    assert index is not None
+    engine = Engine(model, config.engine)
+    return make_agent(engine, index, config, choose_decoding(engine, config)["decoding"])
 
 
 def _checkpoints(run: Run | None, asked: list[str]) -> list[str]:

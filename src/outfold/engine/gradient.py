@@ -5,7 +5,6 @@ With advantages as weights this is the on-policy policy gradient; with equal wei
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from os.path import commonprefix
 
 import torch
 from torch import Tensor
@@ -43,7 +42,7 @@ def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tup
     size, previous = 0, list[int]()
     for trace, weight in sorted((item for item in group if item[1] and item[0].picks), key=lambda item: item[0].ids):
         ids = context(trace)
-        new = len(ids) - len(commonprefix([previous, ids])) if shared else len(ids)  # type: ignore[type-var]
+        new = len(ids) - shared * _common_length(previous, ids)
         if part and size + new > budget and 2 * new > len(ids):
             yield part, size
             part, size, new = [], 0, len(ids)
@@ -51,6 +50,11 @@ def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tup
         size, previous = size + new, ids
     if part:
         yield part, size
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differing, min(len(first), len(second)))
 
 
 def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> float:

@@ -33,7 +33,7 @@ class Head:
         return banned
 
     def log_probs(self, hidden: Tensor, choices: Sequence[Choice | None]) -> tuple[Tensor, np.ndarray]:
-        """Log-probabilities [choices, columns] renormalised over each choice, and the ascending token of each column."""
+        """Log-probabilities [choices, columns] renormalised over each choice, and each column's token, ascending."""
         constrained = [(row, choice) for row, choice in enumerate(choices) if choice is not None]
         if len(constrained) == len(choices) and not any(choice.prose for _, choice in constrained):
             tokens = np.array(sorted(frozenset().union(*(choice.ids for _, choice in constrained))))

@@ -44,7 +44,7 @@ class _PackedProduct(torch.autograd.Function):
         return matrix(inputs)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return context.matrix.transposed(gradient.contiguous()), None
 
 

@@ -88,7 +88,7 @@ def fingerprint(model: Any) -> str:
     """A hash of a sample of every weight, which is the same in either precision and wherever the files lie."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        sample = weight.flatten()[:: max(1, weight.numel() // 256)]
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // 256)]
         digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -85,10 +85,11 @@ class Index:
     def __len__(self) -> int:
         return self._searcher.num_docs
 
+    def __iter__(self) -> Iterator[Passage]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, position: int) -> Passage:
         """The passage at this place in the corpus."""
-        if not 0 <= position < len(self):
-            raise IndexError(position)
         query = tantivy.Query.term_query(self._schema, "position", position, index_option="basic")
         return self._passage(self._searcher.search(query, 1, count=False).hits[0][1])
 

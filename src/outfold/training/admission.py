@@ -6,14 +6,16 @@ from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 
 from outfold.agents.episode import Episode, Propose, Solve
-from outfold.answers import answer_key, compatible, contains, words
+from outfold.answers import answer_key, compatible, contains, same_answer, words
 from outfold.records import Passage, Question
 from outfold.runs import Row
 from outfold.text import word_count
 from outfold.training.rewards import is_grounded
 
-QUESTION_WORDS, LABEL_WORDS = range(3, 61), 10
+QUESTION_WORDS, LABEL_WORDS = range(3, 61), 5
 MSV_SAMPLES = 3
+
+Answer = Callable[[list[Solve], int], list[list[str]]]  # some sampled answers to each task
 
 
 class Verdict(StrEnum):
@@ -23,6 +25,7 @@ class Verdict(StrEnum):
     LABEL_IN_QUESTION = "label_in_question"
     BAD_LENGTH = "bad_length"
     LABEL_NOT_IN_EVIDENCE = "label_not_in_evidence"
+    UNCONFIRMED = "unconfirmed"
     MSV_NO_MAJORITY = "msv_no_majority"
     MSV_DISAGREEMENT = "msv_disagreement"
 
@@ -81,22 +84,31 @@ def majority(answers: Sequence[str]) -> str | None:
     return next((text for text in answers if answer_key(text) and 2 * counts[answer_key(text)] > len(answers)), None)
 
 
-def verify_labels(
-    candidates: Sequence[Candidate], answer: Callable[[list[Solve], int], list[list[str]]]
-) -> list[Candidate]:
-    """MSV: keep a question if the majorities with and without its evidence are compatible, and relabel it.
+def _readings(candidates: Sequence[Candidate], answer: Answer, samples: int) -> dict[int, list[str]]:
+    """For the place of each candidate still admitted, answers given with its evidence at hand."""
+    places = [place for place, candidate in enumerate(candidates) if candidate.verdict is Verdict.ADMITTED]
+    tasks = [Solve(candidates[place].question.text, candidates[place].question.evidence) for place in places]
+    return dict(zip(places, answer(tasks, samples), strict=True))
 
-    `answer` gives some sampled answers to each task.
-    """
+
+def confirm_labels(candidates: Sequence[Candidate], answer: Answer, samples: int) -> list[Candidate]:
+    """Keep a question if any reading of its evidence gives its label. One is enough, so that hard questions stay."""
     result = list(candidates)
-    open_places = [place for place, candidate in enumerate(result) if candidate.verdict is Verdict.ADMITTED]
-    reading = [Solve(result[place].question.text, result[place].question.evidence) for place in open_places]
-    read = dict(zip(open_places, map(majority, answer(reading, MSV_SAMPLES)), strict=True))
-    agreed = [place for place in open_places if read[place] is not None]  # the others need no search
+    for place, readings in _readings(candidates, answer, samples).items():
+        if not any(same_answer(reading, result[place].question.answers[0]) for reading in readings):
+            result[place] = replace(result[place], verdict=Verdict.UNCONFIRMED)
+    return result
+
+
+def verify_labels(candidates: Sequence[Candidate], answer: Answer) -> list[Candidate]:
+    """MSV: keep a question if the majorities with and without its evidence are compatible, and relabel it."""
+    result = list(candidates)
+    read = {place: majority(readings) for place, readings in _readings(candidates, answer, MSV_SAMPLES).items()}
+    agreed = [place for place, label in read.items() if label is not None]  # the others need no search
     searching = [Solve(result[place].question.text) for place in agreed]
     searched = dict(zip(agreed, map(majority, answer(searching, MSV_SAMPLES)), strict=True))
-    for place in open_places:
-        question, label, other = result[place].question, read[place], searched.get(place)
+    for place, label in read.items():
+        question, other = result[place].question, searched.get(place)
         if label is None or other is None:
             result[place] = Candidate(question, Verdict.MSV_NO_MAJORITY)
         elif compatible(label, other):

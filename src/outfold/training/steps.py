@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from outfold.records import Question
 from outfold.runs import Log, Row
 from outfold.seeds import derive_seed
 from outfold.training import rewards
-from outfold.training.admission import Candidate, as_question, fault, screen, verify_labels
+from outfold.training.admission import Candidate, as_question, confirm_labels, fault, screen, verify_labels
 from outfold.training.roles import PROPOSER, SOLVER, Roles
 
 
@@ -60,14 +61,16 @@ class Steps:
 
         best = [max(group, key=merit) for group in self._sample(PROPOSER, tasks, settings.candidates, place)]
         candidates = screen(best, known, strict=settings.strict)
+        calls = count()
+
+        def answer(role: str, asked: list[Solve], samples: int) -> list[list[str]]:
+            groups = self._sample(role, asked, samples, place | {"check": next(calls)})
+            return [[episode.answer for episode in group] for group in groups]
+
+        if settings.readings:
+            candidates = confirm_labels(candidates, partial(answer, PROPOSER), settings.readings)
         if msv:
-            calls = count()
-
-            def answer(asked: list[Solve], samples: int) -> list[list[str]]:
-                groups = self._sample(SOLVER, asked, samples, place | {"msv": next(calls)})
-                return [[episode.answer for episode in group] for group in groups]
-
-            candidates = verify_labels(candidates, answer)
+            candidates = verify_labels(candidates, partial(answer, SOLVER))
         self.journal.log(Log.PROPOSALS, (place | candidate.row() for candidate in candidates))
         return candidates
 
