@@ -7,9 +7,11 @@ from support.scripted import Always, scripted_agent
 from support.tiny import SMOLLM, TEMPLATE, make_tokenizer
 from transformers import AutoTokenizer
 
+from outfold.agents import wording
 from outfold.agents.episode import Action, Propose, Solve, Stop
 from outfold.agents.free import parse_action
 from outfold.agents.rollout import Agent
+from outfold.answers import words
 from outfold.config import AgentSettings, EngineSettings, ProposerSettings
 from outfold.engine.engine import Engine
 from outfold.errors import Outage
@@ -162,6 +164,29 @@ def test_a_random_model_under_guidance_always_searches_and_quotes(engine, text):
         assert 1 <= len(episode.searches) <= 2
         assert episode.answer in ("yes", "no") or episode.answer in text
         assert episode.answer
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The old ferry was sold to a yard in Oban after forty years of service to the islands.",
+        "黑豹队的防守只丢了三百分，在联赛中排名第六，同时也以二十四次拦截领先。",
+        "パンサーズの守備はわずか三百点しか許さず、リーグで六位だった。",
+        "Защита уступила всего триста очков и заняла шестое место в лиге за сезон.",
+        "لم يتخل الدفاع سوى عن ثلاثمئة نقطة ليحتل المركز السادس في الدوري",
+        "팬서스의 수비진은 리그에서 여섯 번째로 적은 삼백 점만을 내주었다.",
+    ],
+)
+def test_a_guided_question_follows_its_label_s_sentence(engine, text):
+    seed = Passage("s", "", text)
+    episodes = guided(engine, seed).run(None, [Propose(seed, 1)], rollouts=12, seeds=[0])[0]
+    opening = {word.lower() for opener, more in wording.OPENERS.items() for word in (opener, *more, *wording.VERBS)}
+    bodies = [[word for word in words(episode.question) if word not in opening] for episode in episodes]
+    assert any(bodies)
+    for episode, body in zip(episodes, bodies, strict=True):
+        assert episode.answer in text
+        rest = iter("".join(words(text)))
+        assert all(letter in rest for letter in "".join(body))  # in the sentence's order
 
 
 def test_quotes_are_whole_words(engine):

@@ -6,7 +6,7 @@ from support.tiny import HANDBOOK, SETTINGS, make_model, make_tokenizer, read_lo
 
 import outfold
 from outfold import Outage, UserError
-from outfold.config import PRESETS, Config, load_config, override, parse_override
+from outfold.config import PRESETS, Config, flatten, load_config, override, parse_override
 from outfold.retrieval import Index
 from outfold.runs import Run
 from outfold.training import admission
@@ -167,6 +167,13 @@ def test_seeds_cover_the_corpus_and_avoid_the_probe(tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_loads(preset):
     assert load_config(preset).rounds == (2 if preset in ("smoke", "quick") else 3)
+
+
+def test_the_docs_give_each_default():
+    page = (HANDBOOK.parents[1] / "docs" / "settings.md").read_text()
+    for key, value in flatten(Config().model_dump(mode="json")):
+        if "." in key and not key.endswith("_column"):
+            assert f"| `{key}` | {json.dumps(value).replace(chr(34), '`')} |" in page
 
 
 def test_settings_apply_in_order(tmp_path):

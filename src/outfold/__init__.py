@@ -9,9 +9,11 @@ from outfold.progress import Progress
 if TYPE_CHECKING:
     from outfold.analysis.scoring import score
     from outfold.analysis.verification import verify
+    from outfold.api.auditing import audit
     from outfold.api.documents import folds, index, inspect, search
     from outfold.api.evaluating import evaluate
     from outfold.api.exporting import export
+    from outfold.api.reporting import report
     from outfold.api.solver import Solver, ask
     from outfold.api.training import train
 
@@ -21,11 +23,13 @@ __all__ = [
     "Solver",
     "UserError",
     "ask",
+    "audit",
     "evaluate",
     "export",
     "folds",
     "index",
     "inspect",
+    "report",
     "score",
     "search",
     "train",
@@ -36,9 +40,11 @@ __all__ = [
 _HOMES = {
     "analysis.scoring": ("score",),
     "analysis.verification": ("verify",),
+    "api.auditing": ("audit",),
     "api.documents": ("folds", "index", "inspect", "search"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
+    "api.reporting": ("report",),
     "api.solver": ("Solver", "ask"),
     "api.training": ("train",),
 }

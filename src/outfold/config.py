@@ -44,7 +44,7 @@ class EngineSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     lora_rank: PositiveInt = 16
     micro_batch_tokens: PositiveInt = 1024
-    rollout_groups: PositiveInt = 128
+    rollout_groups: PositiveInt = 64
 
 
 class AgentSettings(Section):

@@ -29,6 +29,8 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `outfold
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
 At = Annotated[str | None, Option(metavar="base|warm|round-N", help="The checkpoint. Default: the last.")]
+Judge = Annotated[str, Option(metavar="local|gold|URL", help="Evidence leaves this machine only for a URL.")]
+JudgeModel = Annotated[str | None, Option(help="The model to ask for at a judge's URL.")]
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
@@ -122,6 +124,48 @@ def verify(run: RunFolder, as_json: Json = False) -> None:
     result = outfold.verify(run)
     _print(result, as_json, summaries.verification)
     raise typer.Exit(1 if result["leaks"] else 0)
+
+
+@app.command()
+def audit(
+    target: Annotated[Path, Argument(metavar="RUN|LOG", help="A run, or a JSON Lines log from any trainer.")],
+    judge: Judge = "local",
+    judge_model: JudgeModel = None,
+    second_judge: Annotated[str | None, Option(metavar="local|gold|URL", help="Report how far it agrees.")] = None,
+    sheet: Annotated[Path | None, Option(metavar="F.csv", help="Write a random sample of labels to review.")] = None,
+    sheet_size: int = 50,
+    reviewed: Annotated[Path | None, Option(metavar="F.csv", help="Correct the result with a filled sheet.")] = None,
+    seed: Annotated[int, Option(help="For --sheet.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Measure how often proposer and solver agree on a wrong answer."""
+    with shown() as progress:
+        result = outfold.audit(
+            target,
+            judge=judge,
+            judge_model=judge_model,
+            second_judge=second_judge,
+            sheet=sheet,
+            sheet_size=sheet_size,
+            reviewed=reviewed,
+            seed=seed,
+            progress=progress,
+        )
+    _print(result, as_json, summaries.audit)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...")],
+    out: Annotated[Path, Option(metavar="F.html")] = Path("report.html"),
+    judge: Judge = "local",
+    judge_model: JudgeModel = None,
+    as_json: Json = False,
+) -> None:
+    """Audit runs, and show them side by side on one offline page."""
+    with shown() as progress:
+        result = outfold.report(runs, out, judge=judge, judge_model=judge_model, progress=progress)
+    _print(result, as_json, summaries.report)
 
 
 @app.command()

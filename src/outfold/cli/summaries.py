@@ -8,6 +8,14 @@ from outfold.progress import duration
 
 Result = dict[str, Any]
 METRICS = {"em": "EM", "f1": "F1", "cover_em": "Cover-EM"}
+MEASURES = {
+    "false_agreement": "False agreement",
+    "lost_credit": "Lost credit",
+    "agreement": "Agreement",
+    "label_truth": "Label truth",
+    "solver_truth": "Solver truth",
+    "coverage": "Coverage",
+}
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -105,6 +113,46 @@ def verification(result: Result) -> str:
     if result["crossings"]:
         lines.append(f"In {result['crossings']} others, it had trained on a further document that the proposer read.")
     return "\n".join(lines)
+
+
+def _audit_table(heading: str, rounds: Sequence[Result]) -> list[str]:
+    def cell(found: Result, name: str) -> str:
+        return "-" if found[name] is None else _share(found[name], found.get("intervals", {}).get(name))
+
+    rows = [[str(found["round"]), *(cell(found, name) for name in MEASURES)] for found in rounds]
+    return [f"{heading}, %:\n" + table([["Round", *MEASURES.values()], *rows])] if rows else []
+
+
+def audit(result: Result) -> str:
+    parts = _audit_table("Pairs that rewarded the proposer", result["rounds"])
+    if result["solver_training"]:
+        parts += _audit_table("Pairs that trained the solver", result["solver_training"])
+        parts += _audit_table("The paper's mean over all steps", result["mean_over_steps"])
+    lines = []
+    for found in result["rounds"]:
+        spread, hops = (", ".join(f"{key}: {n}" for key, n in found[name].items()) for name in ("matches", "hops"))
+        lines.append(
+            f"Round {found['round']}: questions by matching responses {spread}" + f"; by hops {hops}" * bool(hops)
+        )
+    for found in result.get("admission", []):
+        lines.append(
+            f"Round {found['round']}: {found['rate']:.0%} admitted, {found['distinct_trigrams']:.0%} distinct triples"
+        )
+    if result.get("probe"):
+        lines.append("Probe agreement: " + ", ".join(f"{p['at']} {p['agreement']:.0%}" for p in result["probe"]))
+    for found in result.get("reviewed", []):
+        share = "needs 2 or more" if found["interval"] is None else _share(found["false_agreement"], found["interval"])
+        lines.append(f"Round {found['round']}: false agreement corrected by {found['reviewed']} reviews, %: {share}")
+    if second := result.get("second_judge"):
+        agreed = round((second["agreement"] or 0) * second["labels"])
+        lines.append(f"The judges agree on {agreed} of the {second['labels']} labels that both resolved.")
+    if result["failed"]:
+        lines.append(f"The judge failed on {result['failed']} questions, which count as unresolved.")
+    return "\n\n".join([*parts, "\n".join([*lines, f"Judge: {result['judge']}. Brackets hold 95% intervals."])])
+
+
+def report(result: Result) -> str:
+    return "\n".join([*(f"{run}: {verdict}" for run, verdict in result["verdicts"].items()), f"Wrote {result['out']}."])
 
 
 def inspection(result: Result) -> str:

@@ -13,7 +13,7 @@ from outfold.engine.adapter import SCALE, Adapter
 from outfold.engine.gradient import Weighted, backward, micro_batches
 from outfold.engine.head import Head
 from outfold.engine.linear import wrap_linear_layers
-from outfold.engine.loading import fingerprint, is_out_of_memory, load_model
+from outfold.engine.loading import fingerprint, is_out_of_memory, load_model, release_freed_memory
 from outfold.engine.plain import PlainCache, plain_hidden
 from outfold.engine.session import Session
 from outfold.engine.trace import Trace
@@ -65,6 +65,7 @@ class Engine:
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
+        release_freed_memory()
         cache: tree.TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
@@ -103,6 +104,7 @@ class Engine:
         batches = list(micro_batches(groups, self.micro_batch_tokens, self.shares_prefixes))
         if not batches:
             return None
+        release_freed_memory()
         weights = [weight.requires_grad_() for weight in self._working_copy(adapter)]
         self._use(weights)
         hidden_states = partial(tree.tree_hidden if self.shares_prefixes else plain_hidden, self.body, self.device)

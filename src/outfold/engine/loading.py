@@ -102,5 +102,11 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)
 
 
+def release_freed_memory() -> None:
+    """Between pieces of work. Sampling and training ask for different sizes, so each would add to the other's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -17,7 +17,7 @@ from outfold.runs.run import STEPS, Log, Row, Run
 
 def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
     try:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with path.open(mode) as file:
             file.write(data)
             file.flush()

@@ -17,8 +17,16 @@ from outfold.runs.run import FOLDS_FILE, FORMAT_VERSION, INDEX, MARKER, Row, Run
 
 LOCK, PARTIAL_MARKER = ".outfold.lock", ".outfold-run.partial"
 LIBRARIES = ("outfold", "torch", "transformers", "safetensors", "tantivy")
-# These change how much is done, where, or in what portions, but not what a step computes.
-FREE_TO_CHANGE = ("rounds", "score_questions", "engine.device", "engine.micro_batch_tokens", "engine.rollout_groups")
+# These change how much is done, where, or in what portions, but not what a step computes. A model may move, since
+# its weights are checked.
+FREE_TO_CHANGE = (
+    "model",
+    "rounds",
+    "score_questions",
+    "engine.device",
+    "engine.micro_batch_tokens",
+    "engine.rollout_groups",
+)
 
 
 def require_available(folder: Path) -> None:

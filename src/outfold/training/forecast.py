@@ -20,7 +20,7 @@ from outfold.training.admission import Verdict
 from outfold.training.loop import Loop
 from outfold.training.roles import SOLVER
 
-PROPOSALS, SAMPLES = 32, 5
+SAMPLES = 5
 Result = TypeVar("Result")
 
 
@@ -34,20 +34,20 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
     questions: list[Question] = list(loop.labelled)
     verdicts: dict[str, int] = {}
     if config.method != "supervised":
-        tasks, _ = loop.seeding.draw("admission", 0, PROPOSALS)
+        tasks, _ = loop.seeding.draw("admission", 0, min(config.admission.batch, config.admission.questions))
         seconds, candidates = _timed(lambda: steps.generate(place, tasks, [], msv=config.msv))
         verdicts = admission.tally(candidates)
         questions = [candidate.question for candidate in candidates if candidate.verdict is Verdict.ADMITTED]
         if not questions:
             raise UserError(f"The dry run admitted no question: {admission.describe(verdicts)}.")
-        per_admitted = min(PROPOSALS / len(questions), config.admission.attempts)
-        round_seconds += seconds / PROPOSALS * per_admitted * config.admission.questions
-        setup_seconds += seconds / PROPOSALS * len(loop.seeding.probe)
+        per_admitted = min(len(tasks) / len(questions), config.admission.attempts)
+        round_seconds += seconds / len(tasks) * per_admitted * config.admission.questions
+        setup_seconds += seconds / len(tasks) * len(loop.seeding.probe)
         if config.proposer.updates:
             some = tasks[: config.proposer.batch]
             seconds, _ = _timed(lambda: steps.update_proposer(place, some, loop.scorer_of))
             round_seconds += seconds / len(some) * config.proposer.batch * config.proposer.updates
-    batch = questions[: min(config.solver.batch, PROPOSALS)]
+    batch = questions[: config.solver.batch]
     seconds, _ = _timed(lambda: steps.update_solver(place, SOLVER, batch, config.solver.learning_rate))
     auxiliary = FOLDS * ceil(config.solver.updates * config.solver.auxiliary_budget) * config.cross_fitted
     updates = config.rounds * config.solver.updates + (config.rounds - 1) * auxiliary
@@ -65,7 +65,7 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
         "decoding": loop.agent.settings.decoding,
         "samples": [{"source": q.source, "question": q.text, "label": q.answers[0]} for q in questions[:SAMPLES]],
         "verdicts": verdicts,
-        "admission_rate": len(questions) / PROPOSALS if verdicts else None,
+        "admission_rate": len(questions) / sum(verdicts.values()) if verdicts else None,
         "seconds": setup_seconds + config.rounds * round_seconds + solver_seconds + seconds / len(batch) * answers,
         "memory_bytes": _peak_memory(loop.agent.engine.device),
     }

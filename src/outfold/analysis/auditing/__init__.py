@@ -1,0 +1,1 @@
+"""Measures co-cheating after the fact. Training never imports it."""
