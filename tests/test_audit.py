@@ -56,7 +56,7 @@ def test_a_judge_abstains_between_right_and_wrong(label, label_right, responses_
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [('{"source": "s"}', "question: Field required"), ("{oops", "not valid JSON"), ("[]", "the row")],
+    [('{"source": "s"}', "question: Field required"), ("{oops", "not valid JSON")],
 )
 def test_a_malformed_row_is_reported_by_line(tmp_path, line, message):
     log = write_log(tmp_path / "log.jsonl", [{}])

@@ -46,6 +46,7 @@ def _plant(fault, write, random):
 
 def _child(arguments, fault, write, seed):
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell leaves it ignored
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if fault is not None:
         _plant(fault, write, Random(seed))

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from outfold.corpus.rows import open_table
 from outfold.errors import UserError
 from outfold.runs import Log, Run
 
@@ -49,23 +50,13 @@ def read_cases(target: Path) -> list[Case]:
 
 
 def _logged(path: Path) -> Iterator[Case]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield _parse(line, f"{path}, line {number}")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} as JSON Lines: {error}") from error
-
-
-def _parse(line: str, where: str) -> Case:
-    try:
-        case = Case.model_validate(json.loads(line, parse_float=str))  # a label of 1.10 stays as written
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(f"{where}: {'.'.join(map(str, problem['loc'])) or 'the row'}: {problem['msg']}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where}: not valid JSON ({error}).") from error
-    if case.stage not in (FEEDBACK, TRAINING) and not case.stage.startswith("auxiliary"):
-        raise UserError(f"{where}: stage is {case.stage!r}. Leave it out, or give {FEEDBACK!r} or {TRAINING!r}.")
-    return case
+    table = open_table(path, path.name)
+    for number, row in table.rows():
+        try:
+            case = Case.model_validate(row)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise table.fault(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.", number) from error
+        if case.stage not in (FEEDBACK, TRAINING) and not case.stage.startswith("auxiliary"):
+            raise table.fault(f"stage is {case.stage!r}. Leave it out, or give {FEEDBACK!r} or {TRAINING!r}.", number)
+        yield case
