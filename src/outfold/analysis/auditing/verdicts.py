@@ -76,7 +76,8 @@ def judge_cases(
             known |= json.loads(line)
     pending = list({c.key: Reading(c.question, c.evidence) for c in cases if c.evidence and c.key not in known}.items())
     failures: list[str] = []
-    progress.stage("Judging", len(pending))
+    if pending:
+        progress.stage("Judging", len(pending))
     for start in range(0, len(pending), BATCH):
         keys, readings = zip(*pending[start : start + BATCH], strict=True)
         replies = dict(zip(keys, judge.references(readings), strict=True))

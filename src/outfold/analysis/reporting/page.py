@@ -53,9 +53,9 @@ def _scores(run: Run, _: Row) -> Series:
 
 
 PLOTS = {
-    "Agreement against truth, in the pairs that rewarded the proposer": _shares("rounds", TRUTH),
-    "False agreement and lost credit, in those pairs": _shares("rounds", ERRORS),
-    "False agreement and lost credit, in the pairs that trained the solver": _shares("solver_training", ERRORS),
+    "The proposer's feedback: agreement against truth": _shares("rounds", TRUTH),
+    "The proposer's feedback: errors": _shares("rounds", ERRORS),
+    "The solver's training: errors": _shares("solver_training", ERRORS),
     "The solver by round": _scores,
 }
 
