@@ -48,6 +48,8 @@ def test_comparisons_are_paired():
     gain = compare([predictions(before)], [predictions(after)])["em"]
     assert gain["difference"] == pytest.approx(0.06)
     assert gain["interval"] == pytest.approx(list(stats.ttest_rel(after, before).confidence_interval()))
+    low, high = compare([predictions(before)], [predictions(before)])["em"]["interval"]
+    assert low < 0 < high
 
 
 def test_score_reads_rows_as_people_write_them(tmp_path):

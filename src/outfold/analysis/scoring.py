@@ -1,7 +1,7 @@
 """Predictions to reported metrics, alone and in pairs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -63,7 +63,9 @@ def compare(first: Sequence[Sequence[Prediction]], second: Sequence[Sequence[Pre
         parts = []
         for before, after in zip(first, second, strict=True):
             pairs = zip(_values(before, metric), _values(after, metric), strict=True)
-            parts.append(_estimate([new - old for old, new in pairs], after))
+            found = _estimate([new - old for old, new in pairs], after)
+            # That no answer changed does not show that none could, so allow for one.
+            parts.append(replace(found, variance=found.variance or 1 / len(after) ** 2))
         gain = average(parts)
         gains[name] = {"difference": gain.mean, "interval": gain.interval()}
     return gains
