@@ -21,4 +21,4 @@ lint: $(READY)
 
 demo: $(READY)
 	$(BIN)/outfold train examples/handbook --out runs/demo --preset quick --questions examples/handbook-questions.jsonl
-	$(BIN)/outfold ask runs/demo "Who ran the ferries before the cooperative existed?"
+	$(BIN)/outfold ask runs/demo "When was the cooperative founded?"
