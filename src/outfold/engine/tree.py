@@ -114,7 +114,7 @@ def tree_hidden(
 
 
 class TreeCache:
-    """Keys and values of a batch of episodes. It lives across their turns, and no longer."""
+    """Keys and values of a batch of episodes. It lives across their turns, and ends with them."""
 
     takes_chunks = True
 

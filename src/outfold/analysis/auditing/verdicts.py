@@ -62,7 +62,7 @@ def _unresolved(case: Case) -> Verdict:
 
 
 def _overlaps(answer: str, others: Sequence[str]) -> bool:
-    return any(set(answer_key(answer)) - _SLIGHT & set(answer_key(other)) for other in others)
+    return any((set(answer_key(answer)) - _SLIGHT) & set(answer_key(other)) for other in others)
 
 
 def judge_cases(
