@@ -39,6 +39,10 @@ class CorpusSettings(Section):
     answer_column: str | None = None
 
 
+class FoldSettings(Section):
+    count: int = Field(default=2, ge=2, le=16)
+
+
 class EngineSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -57,8 +61,8 @@ class AgentSettings(Section):
 
 
 class WarmSettings(Section):
-    updates: NonNegativeInt = 56
-    batch: PositiveInt = 12
+    updates: NonNegativeInt = 115
+    batch: PositiveInt = 4
     learning_rate: PositiveFloat = 1e-3
 
 
@@ -104,6 +108,7 @@ class Config(Section):
     probe_questions: NonNegativeInt = 64
     score_questions: PositiveInt = 120
     corpus: CorpusSettings = CorpusSettings()
+    folds: FoldSettings = FoldSettings()
     engine: EngineSettings = EngineSettings()
     agent: AgentSettings = AgentSettings()
     warm: WarmSettings = WarmSettings()

@@ -13,13 +13,8 @@ from outfold.engine.head import Head
 from outfold.engine.trace import Choice, Trace
 
 Weighted = tuple[Trace, float]
-HiddenStates = Callable[[Sequence[Sequence[list[int]]]], tuple[Tensor, list[list[int]]]]
+HiddenStates = Callable[[Sequence[Sequence[Trace]]], tuple[Tensor, list[list[int]]]]
 HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the length of an episode
-
-
-def context(trace: Trace) -> list[int]:
-    """The ids that some pick depends on."""
-    return trace.ids[: trace.picks[-1].position]
 
 
 def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[list[list[Weighted]]]:
@@ -41,7 +36,7 @@ def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tup
     part: list[Weighted] = []
     size, previous = 0, list[int]()
     for trace, weight in sorted((item for item in group if item[1] and item[0].picks), key=lambda item: item[0].ids):
-        ids = context(trace)
+        ids = trace.context
         new = len(ids) - shared * _common_length(previous, ids)
         if part and size + new > budget and 2 * new > len(ids):
             yield part, size
@@ -59,11 +54,11 @@ def _common_length(first: list[int], second: list[int]) -> int:
 
 def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> float:
     """Add one micro-batch's gradient to the weights in use. Returns its loss."""
-    hidden, states = hidden_states([[context(trace) for trace, _ in group] for group in batch])
+    hidden, states = hidden_states([[trace for trace, _ in group] for group in batch])
     targets: dict[tuple[int, Choice | None], list[tuple[int, float]]] = defaultdict(list)
     for (trace, weight), nodes in zip((item for group in batch for item in group), states, strict=True):
-        for pick in trace.picks:
-            targets[nodes[pick.position - 1], pick.choice].append((trace.ids[pick.position], weight / len(trace.picks)))
+        for pick, node in zip(trace.picks, nodes, strict=True):
+            targets[node, pick.choice].append((trace.ids[pick.position], weight / len(trace.picks)))
     # Closed choices go together, as they need only a few rows of the head.
     keys = sorted(targets, key=lambda key: key[1] is None or key[1].prose)
     picked = hidden[[state for state, _ in keys]]

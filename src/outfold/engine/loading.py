@@ -7,6 +7,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +19,7 @@ from outfold.errors import UserError
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3.5-4B"
 GPU_MODEL_BYTES = 38 * 2**30  # 8 GiB of weights, and the activations of one long episode
+RELEASE_BYTES = 3 * 2**30
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
@@ -103,8 +105,8 @@ def _keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Between pieces of work. Sampling and training ask for different sizes, so each would add to the other's heap."""
-    if platform.libc_ver()[0] == "glibc":
+    """What is released has to be faulted in again, so a small heap is left alone."""
+    if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > RELEASE_BYTES:
         ctypes.CDLL(None).malloc_trim(0)
 
 

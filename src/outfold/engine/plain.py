@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from outfold.engine.trace import Trace
+
 
 def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
     rows: dict[tuple[int, ...], int] = {}
@@ -15,14 +17,16 @@ def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
 
 
 def plain_hidden(
-    body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]
+    body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
 ) -> tuple[Tensor, list[list[int]]]:
-    """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
-    rows, row_of = _distinct([ids for group in groups for ids in group])
+    """Final hidden states with gradient, and for each trace the state before each of its picks."""
+    traces = [trace for group in groups for trace in group]
+    rows, row_of = _distinct([trace.context for trace in traces])
     tokens = pad_sequence(rows, batch_first=True).to(device)  # padding on the right is never attended to
     hidden = body(input_ids=tokens, use_cache=False).last_hidden_state
-    width = tokens.shape[1]
-    return hidden.flatten(0, 1), [list(range(row * width, row * width + len(rows[row]))) for row in row_of]
+    starts = (row * tokens.shape[1] - 1 for row in row_of)
+    states = [[start + pick.position for pick in trace.picks] for trace, start in zip(traces, starts, strict=True)]
+    return hidden.flatten(0, 1), states
 
 
 class PlainCache:

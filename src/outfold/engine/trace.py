@@ -27,6 +27,11 @@ class Trace:
     ids: list[int] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
 
+    @property
+    def context(self) -> list[int]:
+        """The ids that some pick depends on."""
+        return self.ids[: self.picks[-1].position]
+
 
 class Guide(Protocol):
     """Steers one turn: what may come next, and when the turn is over."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.trace import Trace
 
 ATTENTION = "outfold_tree"
 # Tokens of these architectures meet in attention only, so packing them is exact. Each is tested against the reference.
@@ -34,12 +36,21 @@ class _Pass:
         self.masks: dict[tuple[int, int | None], Tensor] = {}
 
     def tensor(self, indexes: Any) -> Tensor:
-        return torch.as_tensor(indexes, device=self.device)
+        return torch.as_tensor(np.asarray(indexes), device=self.device)
 
-    def run(self, body: nn.Module, source: KeyValueSource) -> Tensor:
+    def run(self, body: Any, source: KeyValueSource, wanted: np.ndarray) -> Tensor:
+        """The final states of the `wanted` nodes. The others only lend keys and values, so they skip the last MLP."""
         self.source = source
-        tokens, positions = self.tensor([self.chunk.tokens]), self.tensor([self.chunk.positions])
-        return body(input_ids=tokens, position_ids=positions, use_cache=False, tree_pass=self).last_hidden_state[0]
+        tokens, positions = self.tensor(self.chunk.tokens)[None], self.tensor(self.chunk.positions)[None]
+        mlp, kept = body.layers[-1].mlp, self.tensor(wanted)
+        with (
+            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, kept)),
+            mlp.register_forward_hook(
+                lambda _, __, output: output.new_zeros(*tokens.shape, output.shape[2]).index_copy(1, kept, output)
+            ),
+        ):
+            hidden = body(input_ids=tokens, position_ids=positions, use_cache=False, tree_pass=self).last_hidden_state
+        return hidden[0].index_select(0, kept)
 
     def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:
         if (index, window) not in self.masks:
@@ -93,11 +104,15 @@ AttentionInterface.register(ATTENTION, _attention)
 
 
 def tree_hidden(
-    body: nn.Module, device: torch.device, groups: Sequence[Sequence[list[int]]]
+    body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
 ) -> tuple[Tensor, list[list[int]]]:
-    """Final hidden states with gradient, and for each sequence the state of each of its tokens."""
+    """Final hidden states with gradient, and for each trace the state before each of its picks."""
+    traces = [trace for group in groups for trace in group]
     forest = Forest([row for row, group in enumerate(groups) for _ in group])
-    (chunk,), outputs = forest.grow(list(enumerate(ids for group in groups for ids in group)), sys.maxsize)
+    (chunk,), outputs = forest.grow(list(enumerate(trace.context for trace in traces)), sys.maxsize)
+    wanted, states = _number(
+        [[nodes[pick.position - 1] for pick in trace.picks] for trace, nodes in zip(traces, outputs, strict=True)]
+    )
     forward = _Pass(forest, chunk, device)
     table = np.zeros((len(groups), forest.width), np.int64)
     for row, nodes in enumerate(forest.row_nodes):
@@ -110,7 +125,13 @@ def tree_hidden(
 
         return lambda index, block: (gather(key, index, block), gather(value, index, block))
 
-    return forward.run(body, source), outputs
+    return forward.run(body, source, wanted), states
+
+
+def _number(nodes: list[list[int]]) -> tuple[np.ndarray, list[list[int]]]:
+    """The distinct nodes in order, and the same lists as places among them."""
+    place = {node: at for at, node in enumerate(sorted({node for some in nodes for node in some}))}
+    return np.array(list(place)), [[place[node] for node in some] for some in nodes]
 
 
 class TreeCache:
@@ -127,13 +148,15 @@ class TreeCache:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
         feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
         chunks, outputs = self.forest.grow(feeds, self.chunk_tokens)
-        hidden = torch.cat([self._run(chunk) for chunk in chunks])
-        return hidden, [nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)]
+        wanted, states = _number([nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)])
+        bounds = pairwise(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        parts = [wanted[(first <= wanted) & (wanted < last)] - first for first, last in bounds]
+        return torch.cat([self._run(chunk, part) for chunk, part in zip(chunks, parts, strict=True)]), states
 
     def rewind(self, sequence: int, length: int) -> None:
         self.forest.rewind(sequence, length)
 
-    def _run(self, chunk: Chunk) -> Tensor:
+    def _run(self, chunk: Chunk, wanted: np.ndarray) -> Tensor:
         forward = _Pass(self.forest, chunk, self.device)
         rows, columns, copies = forward.tensor(chunk.rows), forward.tensor(chunk.columns), forward.tensor(chunk.copies)
         width = self.forest.width
@@ -147,7 +170,7 @@ class TreeCache:
                 store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
             return lambda _, block: (keys[block.rows, :, : block.width], values[block.rows, :, : block.width])
 
-        return forward.run(self.body, source)
+        return forward.run(self.body, source, wanted)
 
     def _store(self, layer: int, key: Tensor, width: int) -> Tensor:
         old = self.layers.get(layer)
