@@ -1,6 +1,7 @@
 """Typed settings: defaults, then a preset, then a TOML file, then overrides."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
@@ -37,6 +38,23 @@ class CorpusSettings(Section):
     id_column: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None
+
+    @model_validator(mode="after")
+    def _pattern_compiles(self) -> "CorpusSettings":
+        try:
+            re.compile(self.group_pattern or "")
+        except (re.error, OverflowError) as error:
+            raise ValueError(
+                f"corpus.group_pattern is '{self.group_pattern}', which is not a regular expression ({error})"
+            ) from error
+        return self
+
+    def group_key(self, source: str) -> str | None:
+        """What `group_pattern` finds in a source id: its first group, or else its whole match."""
+        match = re.search(self.group_pattern, source) if self.group_pattern else None
+        return match[min(match.re.groups, 1)] if match else None
 
 
 class FoldSettings(Section):

@@ -13,16 +13,19 @@ class Leak(RuntimeError):
     """A solver was about to score a source that it had trained on."""
 
 
-def assign_folds(sources: Iterable[str], seed: int) -> dict[str, int]:
+def assign_folds(sources: Iterable[str], seed: int, count: int = 2) -> dict[str, int]:
     """Deal whole sources into folds of equal size. The result does not depend on the order they come in."""
     shuffled = sorted(set(sources), key=lambda source: (derive_seed(seed, "fold", source), source))
-    return dict(sorted((source, place % FOLDS) for place, source in enumerate(shuffled)))
+    return dict(sorted((source, place % count) for place, source in enumerate(shuffled)))
 
 
-def require_split(sources: list[str]) -> None:
-    if len(sources) < FOLDS:
+def require_split(sources: list[str], count: int = 2) -> None:
+    if not sources:
+        raise UserError("The corpus has no text to split. `outfold inspect` shows what was skipped, and why.")
+    if len(sources) < count:
+        found = f"{sources[0]!r}." if len(sources) == 1 else f"{len(sources)}. folds.count sets how many it needs."
         raise UserError(
-            f"CrossFit splits a corpus by document and needs at least {FOLDS}, but this one has only {sources[0]!r}. "
+            f"CrossFit splits a corpus by document and needs at least {count}, but this one has only {found} "
             "Add documents, or divide it into files. If it is a table, `--set corpus.id_column=#` makes each row one."
         )
 

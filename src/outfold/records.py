@@ -1,6 +1,6 @@
 """The records that travel between stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +10,13 @@ class Passage:
     source: str
     title: str
     text: str
+    # Only splitting reads these. They hold for the whole source, whichever of its passages carries them.
+    keys: tuple[str, ...] = field(default=(), compare=False, repr=False)  # sources that share one stay together
+    links: tuple[str, ...] = field(default=(), compare=False, repr=False)  # ids or titles of other sources
+
+    def row(self) -> dict[str, str]:
+        """What output and logs show of a passage."""
+        return {"source": self.source, "title": self.title, "text": self.text}
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from outfold import corpus as reader
 from outfold.config import Config, CorpusSettings, override
 from outfold.errors import UserError
-from outfold.exclusion import assign_folds, require_split
 from outfold.progress import Progress
 from outfold.records import Passage
 from outfold.retrieval import Index, is_index
@@ -81,20 +79,22 @@ def search(
     if not query.strip() or top_k < 1:
         raise UserError("The query is empty." if top_k >= 1 else f"top-k must be at least 1; got {top_k}.")
     with opened_index(Path(corpus), override(Config(), settings or {}).corpus, progress or Progress()) as opened:
-        return [asdict(hit.passage) | {"score": hit.score} for hit in opened.search([query], top_k)[0]]
+        return [hit.passage.row() | {"score": hit.score} for hit in opened.search([query], top_k)[0]]
 
 
 def folds(
     corpus: str | Path, *, seed: int | None = None, settings: Settings = None, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """The fold of each source, as `train` would assign it. For a run, with no seed given, the folds that it uses."""
+    """The fold of each source as `train` would assign it, the groups kept whole, and the links that cross folds.
+
+    For a run, with no seed given, only the folds that it uses.
+    """
+    from outfold.splitting import split_for  # it loads scipy, which the other commands here do without
+
     path = Path(corpus)
     if is_run(path) and seed is None:
         return {"folds": Run(path).folds}
     config = override(Config(), settings or {}, {} if seed is None else {"seed": seed})
-    if (saved := saved_index(path)) is not None:
-        sources = saved.sources()
-    else:
-        sources = list({passage.source for passage in passages_of(path, config.corpus, progress or Progress())})
-    require_split(sources)
-    return {"folds": assign_folds(sources, config.seed)}
+    split = split_for(config, saved_index(path) or passages_of(path, config.corpus, progress or Progress()))
+    crossing = [list(pair) for pair in split.crossing]
+    return {"folds": split.folds, "groups": split.groups, "links": split.links, "crossing": crossing}

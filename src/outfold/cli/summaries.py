@@ -171,7 +171,18 @@ def hits(result: Sequence[Result]) -> str:
 
 def folds(result: Result) -> str:
     sizes = ", ".join(f"fold {fold}: {size}" for fold, size in sorted(Counter(result["folds"].values()).items()))
-    return "\n".join([*(f"{fold}  {source}" for source, fold in result["folds"].items()), f"Sources in {sizes}."])
+    lines = [f"{fold}  {source}" for source, fold in result["folds"].items()]
+    groups, crossing, shown = result.get("groups", []), result.get("crossing", []), 20
+    lines += [f"Kept together: {', '.join(group[:shown])}{', ...' * (len(group) > shown)}" for group in groups[:shown]]
+    lines += [f"Linked across folds: {first} and {second}" for first, second in crossing[:shown]]
+    if any(len(listed) > shown for listed in (groups, crossing, *groups)):
+        lines.append("--json lists every group and every link that crosses.")
+    lines.append(f"Sources in {sizes}.")
+    if groups:
+        lines.append(f"Groups that share text or a key: {len(groups)}, with {sum(map(len, groups))} sources.")
+    if result.get("links"):
+        lines.append(f"Links between sources that cross folds: {len(crossing)} of {result['links']}.")
+    return "\n".join(lines)
 
 
 def export(result: Result) -> str:

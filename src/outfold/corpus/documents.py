@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outfold.corpus.chunking import clean
 from outfold.corpus.files import (
@@ -17,6 +17,7 @@ from outfold.corpus.files import (
     read_text,
     suffix,
 )
+from outfold.corpus.links import html_targets, linked_paths, markdown_targets
 from outfold.records import Passage
 
 _BLOCK_TAGS = frozenset(
@@ -43,15 +44,21 @@ _WORD_XML = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _WORD_CHARACTERS = {"tab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 
 
+class _Content(NamedTuple):
+    title: str
+    text: str
+    targets: Iterable[str] = ()  # of its hyperlinks, as written
+
+
 def read_document(path: Path, name: str, report: Report) -> Passage:
     """The whole document, as one passage with `name` for its source."""
-    title, text = DOCUMENT_READERS[suffix(path)](path, report)
+    title, text, targets = DOCUMENT_READERS[suffix(path)](path, report)
     if len(text) > MAX_ROW_CHARACTERS:
         raise Unreadable(path, f"one document may have {MAX_ROW_CHARACTERS:,} characters at most. Split it.")
     if not clean(text).strip():
         raise Unreadable(path, "has no text.")
     file_name = Path(display_name(path).removesuffix(".gz")).stem.replace("_", " ")
-    return Passage(name, " ".join(clean(title).split()) or file_name, text)
+    return Passage(name, " ".join(clean(title).split()) or file_name, text, links=linked_paths(name, targets))
 
 
 def _join(blocks: Iterable[str]) -> str:
@@ -63,11 +70,11 @@ def _join(blocks: Iterable[str]) -> str:
     return "".join(parts[1:])
 
 
-def _plain(path: Path, report: Report) -> tuple[str, str]:
-    return "", read_text(path)
+def _plain(path: Path, report: Report) -> _Content:
+    return _Content("", read_text(path))
 
 
-def _markdown(path: Path, report: Report) -> tuple[str, str]:
+def _markdown(path: Path, report: Report) -> _Content:
     from markdown_it import MarkdownIt
 
     text = read_text(path)
@@ -92,7 +99,7 @@ def _markdown(path: Path, report: Report) -> tuple[str, str]:
         else:
             blocks.append(token.content)
     titles += [title.strip(" \"'") for title in _FRONT_TITLE.findall(blocks[0])]
-    return next(filter(str.strip, titles), ""), _join(blocks)
+    return _Content(next(filter(str.strip, titles), ""), _join(blocks), markdown_targets(tokens))
 
 
 def _inline_text(tokens: list[Any]) -> str:
@@ -110,12 +117,12 @@ def _without_markup(text: str) -> str:
     return _HTML_MARKUP.sub(lambda match: " " if match["gap"] else "", text)
 
 
-def _html(path: Path, report: Report) -> tuple[str, str]:
+def _html(path: Path, report: Report) -> _Content:
     from selectolax.lexbor import LexborHTMLParser
 
     page = LexborHTMLParser(read_text(path))
     titles = (node.text() for selector in ("head > title", "h1") if (node := page.css_first(selector)))
-    return next(filter(str.strip, titles), ""), _join(_html_blocks(page.root))
+    return _Content(next(filter(str.strip, titles), ""), _join(_html_blocks(page.root)), html_targets(page))
 
 
 def _html_blocks(root: Any) -> Iterator[str]:
@@ -142,7 +149,7 @@ def _html_blocks(root: Any) -> Iterator[str]:
             pending += [(child, inside) for child in reversed(list(node.iter(include_text=True)))]
 
 
-def _pdf(path: Path, report: Report) -> tuple[str, str]:
+def _pdf(path: Path, report: Report) -> _Content:
     import pypdfium2
 
     pages = []
@@ -159,10 +166,10 @@ def _pdf(path: Path, report: Report) -> tuple[str, str]:
         raise Unreadable(path, "has no text, and is probably scanned. Run OCR on it first.")
     if blank:
         report(f"{len(blank)} of {len(pages)} pages are blank or scanned, from page {blank[0]}; the rest were read")
-    return "", "\n".join(filter(None, pages))  # a PDF's own title is too often that of its template
+    return _Content("", "\n".join(filter(None, pages)))  # a PDF's own title is too often that of its template
 
 
-def _docx(path: Path, report: Report) -> tuple[str, str]:
+def _docx(path: Path, report: Report) -> _Content:
     import docx
     from docx.oxml import parse_xml
 
@@ -181,7 +188,7 @@ def _docx(path: Path, report: Report) -> tuple[str, str]:
     styles = {style.style_id for style in document.styles if (style.name or "").startswith(("Title", "Heading"))}
     headings = (_word_text(p) for p in document.element.body.iter(f"{_WORD_XML}p") if p.style in styles)
     blocks = [block for part in (document.element.body, *notes) for block in _word_blocks(part)]
-    return next(filter(str.strip, headings), ""), _join(blocks)
+    return _Content(next(filter(str.strip, headings), ""), _join(blocks))
 
 
 def _word_blocks(element: Any) -> Iterator[str]:

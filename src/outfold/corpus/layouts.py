@@ -46,6 +46,7 @@ class TextLayout:
     title: Names = TITLE
     document_id: Names = DOCUMENT_ID
     row_id: Names = ROW_ID
+    group: Names = ()
     ids: Ids = Ids.CHUNKS
     within: Names = ()  # lists that hold the texts; their items see the columns of the row too
     needs: Names = ()

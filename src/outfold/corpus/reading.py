@@ -109,10 +109,13 @@ def _texts_or_fault(entry: Path | Table, corpus: "_Corpus", asked: int, fault: U
 def _passages(texts: Iterator[Passage], settings: CorpusSettings) -> Iterator[Passage]:
     seen: set[int] = set()
     for whole in texts:
+        matched = settings.group_key(whole.source)
+        keys, links = (*whole.keys, matched) if matched else whole.keys, whole.links
         for text in chunk(whole.text, settings.passage_words):
             if (key := _key(whole.source, text)) not in seen:
                 seen.add(key)
-                yield Passage(whole.source, whole.title, text)
+                yield Passage(whole.source, whole.title, text, keys, links)
+                links = ()  # once is enough, and a long page has many links and many passages
 
 
 def _key(source: str, text: str) -> int:

@@ -11,6 +11,7 @@ from outfold.corpus import layouts
 from outfold.corpus.columns import Row, answers_in, as_row, column_name, first_strings, has, lookup, strings
 from outfold.corpus.files import Report, Unreadable
 from outfold.corpus.layouts import Ids, Names, QuestionLayout, TextLayout
+from outfold.corpus.links import links_in_cell, renamed_links
 from outfold.corpus.rows import Table
 from outfold.records import Passage, Question
 from outfold.text import word_count
@@ -34,6 +35,8 @@ class _Text:
     document_id: str
     row_id: str
     origin: str
+    keys: tuple[str, ...]
+    links: tuple[str, ...]
     layout: TextLayout
 
 
@@ -44,6 +47,24 @@ def named_columns(settings: CorpusSettings) -> frozenset[str]:
 
 def table_texts(table: Table, settings: CorpusSettings, owners: dict[str, str], report: Report) -> Iterator[Passage]:
     """Whole texts with their sources. `owners` keeps apart the row ids of tables that each count from 1."""
+    renamed = None
+    for source, found in _sourced(table, settings, owners, report):
+        if found.links and renamed is None:
+            # A link may give the id of a later row whose source is named otherwise, so this takes a second reading.
+            rows = _sourced(table, settings, owners, lambda _: None)
+            renamed = {row.row_id: name for name, row in rows if name != row.row_id and not _has_own_id(row, settings)}
+        links = renamed_links(found.links, renamed) if renamed else found.links
+        title = found.title.replace("_", " ") if found.layout.underscored_titles else found.title
+        yield Passage(source, " ".join(title.split()), found.text, found.keys, links)
+
+
+def _has_own_id(found: _Text, settings: CorpusSettings) -> bool:
+    return bool(found.document_id) and settings.id_column != EVERY_ROW
+
+
+def _sourced(
+    table: Table, settings: CorpusSettings, owners: dict[str, str], report: Report
+) -> Iterator[tuple[str, _Text]]:
     ids_are_chunks = None
     for found in _texts(table, settings, report):
         group = found.title or found.origin
@@ -56,8 +77,7 @@ def table_texts(table: Table, settings: CorpusSettings, owners: dict[str, str], 
             source = found.row_id if is_first else f"{table.name}#{found.row_id}"
         else:
             source = group or table.name
-        title = found.title.replace("_", " ") if found.layout.underscored_titles else found.title
-        yield Passage(source, " ".join(title.split()), found.text)
+        yield source, found
 
 
 def table_questions(table: Table, settings: CorpusSettings, report: Report) -> Iterator[Question]:
@@ -98,6 +118,7 @@ def _texts(table: Table, settings: CorpusSettings, report: Report) -> Iterator[_
         named = _named(
             table, row, text=settings.text_column, title=settings.title_column, document_id=_id_column(settings)
         )
+        named |= _named(table, row, group=settings.group_column)
         choices = (layouts.PLAIN_TEXT,) if "text" in named else layouts.TEXT_LAYOUTS
         if "text" not in named and _has_any(row, layouts.ANSWER):
             # A row of a question file: its id is the question's, and its only text may be the question.
@@ -112,12 +133,13 @@ def _texts(table: Table, settings: CorpusSettings, report: Report) -> Iterator[_
         return all(has(item, name) for name in layout.needs) and any(not value or strings(value) for value in values)
 
     empty, checked = [], False
+    columns = {"title": settings.title_column, "id": _id_column(settings), "group": settings.group_column}
     for number, layout, items in _match(table, candidates, fits, "documents", "--set corpus.text_column=NAME", report):
         if not checked:
             checked = True
-            for option, column in (("title_column", settings.title_column), ("id_column", _id_column(settings))):
+            for option, column in columns.items():
                 if not all(_has_any(items[0], names) for names in _named(table, items[0], column=column).values()):
-                    raise table.fault(f"corpus.{option} is '{column}', but {_describe(items[0])}.", number)
+                    raise table.fault(f"corpus.{option}_column is '{column}', but {_describe(items[0])}.", number)
         for item in items:
             found = _read_text(item, layout)
             if not found.text:
@@ -144,7 +166,8 @@ def _read_text(item: Row, layout: TextLayout) -> _Text:
         document_id = _CHUNK_NUMBER.sub("", document_id)  # Mr. TyDi and MIRACL write article#passage
     row_id = "" if layout.ids is Ids.QUESTIONS else _first(item, layout.row_id)
     origin = _first(item, layouts.ORIGIN)  # a `document` column is either the text or the name of its document
-    return _Text(text, title, document_id, row_id, "" if origin in parts else origin, layout)
+    keys, links = tuple(first_strings(item, layout.group)), links_in_cell(item.get("links"))
+    return _Text(text, title, document_id, row_id, "" if origin in parts else origin, keys, links, layout)
 
 
 def _split_title(text: str, title: str) -> tuple[str, str]:
@@ -201,7 +224,7 @@ def _match(
     for number, row in table.rows():
         first = first or row
         for layout in candidates(row):
-            items = _items(row, layout.within)
+            items = _items(row, layout.within, layout.group if isinstance(layout, TextLayout) else ())
             if any(fits(layout, item) for item in items):
                 matched = True
                 yield number, layout, items
@@ -223,10 +246,11 @@ def _match(
     _report_rows(table, unmatched, f"without the columns for {wanted}", report)
 
 
-def _items(row: Row, within: Names) -> list[Row]:
+def _items(row: Row, within: Names, inherited: Names) -> list[Row]:
     if not within:
         return [row]
     shared = {key: value for key, value in row.items() if key in layouts.TITLE + layouts.DOCUMENT_ID or key == "query"}
+    shared |= {name: lookup(row, name) for name in inherited if has(row, name)}
     items: list[Any] = []
     for path in within:
         value = lookup(row, path)

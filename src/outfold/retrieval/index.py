@@ -133,11 +133,14 @@ class Index:
         return [Hit(self._passage(found[i][1]), scores[i]) for i in best]
 
     def _passage(self, address: tantivy.DocAddress) -> Passage:
-        return Passage(*json.loads(self._searcher.doc(address)["passage"][0]))
+        source, title, text, *connections = json.loads(self._searcher.doc(address)["passage"][0])
+        return Passage(source, title, text, *map(tuple, connections))
 
 
 def _serialise(passage: Passage) -> bytes:
-    fields = [passage.source, passage.title, passage.text]
+    fields: list[object] = [passage.source, passage.title, passage.text]
+    if passage.keys or passage.links:
+        fields += [passage.keys, passage.links]
     return json.dumps(fields, ensure_ascii=False).encode(errors="surrogatepass")
 
 
