@@ -7,11 +7,9 @@ from support.scripted import Always, scripted_agent
 from support.tiny import SMOLLM, TEMPLATE, make_tokenizer
 from transformers import AutoTokenizer
 
-from outfold.agents import wording
 from outfold.agents.episode import Action, Propose, Solve, Stop
 from outfold.agents.free import parse_action
 from outfold.agents.rollout import Agent
-from outfold.answers import words
 from outfold.config import AgentSettings, EngineSettings, ProposerSettings
 from outfold.engine.engine import Engine
 from outfold.errors import Outage
@@ -177,16 +175,20 @@ def test_a_random_model_under_guidance_always_searches_and_quotes(engine, text):
         "팬서스의 수비진은 리그에서 여섯 번째로 적은 삼백 점만을 내주었다.",
     ],
 )
-def test_a_guided_question_follows_its_label_s_sentence(engine, text):
+def test_a_guided_proposer_quotes_its_label_and_writes_one_plain_line(engine, text):
     seed = Passage("s", "", text)
-    episodes = guided(engine, seed).run(None, [Propose(seed, 1)], rollouts=12, seeds=[0])[0]
-    opening = {word.lower() for opener, more in wording.OPENERS.items() for word in (opener, *more, *wording.VERBS)}
-    bodies = [[word for word in words(episode.question) if word not in opening] for episode in episodes]
-    assert any(bodies)
-    for episode, body in zip(episodes, bodies, strict=True):
+    for episode in guided(engine, seed).run(None, [Propose(seed, 1)], rollouts=6, seeds=[0])[0]:
+        assert episode.answer
         assert episode.answer in text
-        rest = iter("".join(words(text)))
-        assert all(letter in rest for letter in "".join(body))  # in the sentence's order
+        assert not set(episode.question) & set("<>\n")
+
+
+def test_a_confined_search_looks_further_down_but_never_outside(tokenizer):
+    passages = [Passage(f"s{number}", "", "text") for number in range(30)]
+    agent = scripted_agent(tokenizer, ["<search>x</search>", "no"], Always(*passages), top_k=2)
+    tasks = [Propose(FERRY, 2, within) for within in (frozenset(["s1", "s25", "s26"]), frozenset(["other"]), None)]
+    found = [[passage.source for passage in episode.evidence[1:]] for (episode,) in agent.run(None, tasks)]
+    assert found == [["s1", "s25"], [], ["s0", "s1"]]
 
 
 def test_quotes_are_whole_words(engine):

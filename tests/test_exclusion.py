@@ -69,12 +69,13 @@ def test_verify_catches_a_planted_leak(tiny_run, tmp_path, witness):
     assert {leak["source"] for leak in result["examples"]} == {score["source"]}
 
 
-def test_the_coupled_loop_leaks_and_shares_round_one(train_tiny, tiny_run, tmp_path):
-    train_tiny(tmp_path, method="coupled")
-    assert outfold.verify(tmp_path)["leaks"] > 0
-    assert not any(row["version"].startswith("auxiliary") for row in read_log(tmp_path, "history.jsonl"))
+def test_the_coupled_loop_leaks_and_shares_round_one(train_tiny, tmp_path):
+    train_tiny(coupled := tmp_path / "coupled", method="coupled")
+    train_tiny(crossfit := tmp_path / "crossfit", method="crossfit", settings={"rounds": 1})
+    assert outfold.verify(coupled)["leaks"] > 0
+    assert not any(row["version"].startswith("auxiliary") for row in read_log(coupled, "history.jsonl"))
     first = "checkpoints/round-1.safetensors"
-    assert (tmp_path / first).read_bytes() == (tiny_run / first).read_bytes()
+    assert (coupled / first).read_bytes() == (crossfit / first).read_bytes()
 
 
 def test_a_leak_in_the_loop_raises(train_tiny, tmp_path, monkeypatch):

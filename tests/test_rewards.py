@@ -3,7 +3,7 @@ import pytest
 from outfold.agents.episode import Action, Episode, Propose, Stop
 from outfold.records import Passage, Question
 from outfold.training import rewards
-from outfold.training.admission import Verdict, confirm_labels, diversity, screen, tally, verify_labels
+from outfold.training.admission import Verdict, confirmed, diversity, screen, tally, verify_labels
 from outfold.training.batches import batch_of
 
 SEED = Passage("s", "Ferry", "The Kittiwake was built in 1984 by one two three four five six. 渡轮建于上海。")
@@ -89,10 +89,24 @@ def test_msv(reading, searching, verdict, label):
     assert (checked.verdict, checked.question.answers) == (verdict, (label,))
 
 
-def test_one_reading_confirms_a_label():
-    candidates = screen([proposal(f"When was it {verb}?", "1984") for verb in ("built", "sold")], [], strict=True)
-    checked = confirm_labels(candidates, lambda tasks, _: [["x", "1984."], ["x", "in 1984"]], 2)
-    assert [candidate.verdict for candidate in checked] == [Verdict.ADMITTED, Verdict.UNCONFIRMED]
+def test_readings_confirm_a_label_in_two_orders_and_stop_once_that_is_settled():
+    text = " ".join(f"Fact {word} holds." for word in ("one", "two", "three", "four", "five", "six"))
+    questions = [Question(name, ("1984",), evidence=(Passage("s", "", text),)) for name in ("all", "once", "never")]
+    calls = []
+
+    def answer(tasks, samples):
+        calls.append(tasks)
+        right = {"all": samples, "once": samples * (len(calls) == 1), "never": 0}
+        return [["1984."] * right[task.question] + ["in 1984"] * (samples - right[task.question]) for task in tasks]
+
+    assert confirmed(questions, answer, 4, 4) == [True, False, False]
+    assert [[task.question for task in tasks] for tasks in calls] == [["all", "once", "never"], ["all", "once"]]
+    first, second = (tasks[0].reading[0].text for tasks in calls)
+    assert first != second
+    assert sorted(first.split()) == sorted(second.split()) == sorted(text.split())
+    calls.clear()
+    assert confirmed(questions, answer, 4, 2) == [True, True, False]
+    assert [task.question for task in calls[1]] == ["never"]
 
 
 def test_batches_use_every_question_equally():

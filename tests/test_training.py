@@ -3,6 +3,7 @@ import json
 import pytest
 from support.scripted import ScriptedEngine
 from support.tiny import HANDBOOK, SETTINGS, make_model, make_tokenizer, read_log
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import outfold
 from outfold import Outage, UserError
@@ -130,6 +131,27 @@ def test_a_recurrent_model_runs_a_round_on_the_plain_path(train_tiny, tmp_path):
     assert any("plain, slower path" in message for message in said)
 
 
+def test_a_warm_start_can_be_taken_from_another_run(train_tiny, tiny_run, tmp_path):
+    train_tiny(tmp_path / "run", settings={"warm.reuse": str(tiny_run), "rounds": 1})
+    for name in ("warm", "round-1"):
+        assert (
+            Run(tmp_path / "run").checkpoint_path(name).read_bytes() == Run(tiny_run).checkpoint_path(name).read_bytes()
+        )
+    with pytest.raises(UserError, match="The model differs"):
+        train_tiny(
+            tmp_path / "no", model=make_model(tmp_path / "other", seed=1), settings={"warm.reuse": str(tiny_run)}
+        )
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(train_tiny, tmp_path):
+    for rounds in (1, 2):
+        train_tiny(tmp_path, settings={"rounds": rounds, "tensorboard": True})
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    rewards = [result["reward"] for result in Run(tmp_path).results("solver")]
+    assert [event.value for event in events.Scalars("solver/reward")] == pytest.approx(rewards)
+    assert {tag for tag in events.Tags()["scalars"] if "probe/" in tag} >= {"probe/agreement"}
+
+
 def test_a_dry_run_forecasts_and_saves_nothing(train_tiny, tmp_path):
     result = train_tiny(tmp_path / "run", dry_run=True)
     assert list(tmp_path.iterdir()) == []
@@ -157,7 +179,7 @@ def test_the_trial_frees_only_a_model_that_follows_the_protocol(turns, decoding)
 def test_seeds_cover_the_corpus_and_avoid_the_probe(tmp_path):
     outfold.index(HANDBOOK, tmp_path)
     index = Index(tmp_path)
-    seeding = Seeding(index, Config())
+    seeding = Seeding(index, Config(), dict.fromkeys(index.sources(), 0))
     tasks, draws = seeding.draw("admission", 0, 6 * len(index))
     first, middle = seeding.draw("admission", 0, 10)
     assert first + seeding.draw("admission", middle, 6 * len(index) - 10)[0] == tasks

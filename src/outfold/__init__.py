@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from outfold.api.documents import folds, index, inspect, search
     from outfold.api.evaluating import evaluate
     from outfold.api.exporting import export
+    from outfold.api.replaying import replay
     from outfold.api.reporting import report
     from outfold.api.solver import Solver, ask
     from outfold.api.training import train
+    from outfold.laboratory.study import lab
 
 __all__ = [
     "Outage",
@@ -29,6 +31,8 @@ __all__ = [
     "folds",
     "index",
     "inspect",
+    "lab",
+    "replay",
     "report",
     "score",
     "search",
@@ -44,9 +48,11 @@ _HOMES = {
     "api.documents": ("folds", "index", "inspect", "search"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
+    "api.replaying": ("replay",),
     "api.reporting": ("report",),
     "api.solver": ("Solver", "ask"),
     "api.training": ("train",),
+    "laboratory.study": ("lab",),
 }
 
 

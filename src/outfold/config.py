@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -27,6 +27,9 @@ PRESETS = ("smoke", "quick", "standard", "paper")
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+Tree = TypeVar("Tree", bound=Section)
 
 
 class CorpusSettings(Section):
@@ -82,15 +85,17 @@ class WarmSettings(Section):
     updates: NonNegativeInt = 115
     batch: PositiveInt = 4
     learning_rate: PositiveFloat = 1e-3
+    reuse: str | None = None
 
 
 class ProposerSettings(Section):
-    updates: NonNegativeInt = 2
+    updates: NonNegativeInt = 3
     batch: PositiveInt = 12
     learning_rate: PositiveFloat = 2e-5
     hop_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (9, 1, 0, 0)
     source_sentences: PositiveInt = 1
     source_tokens: PositiveInt = 256
+    readings: NonNegativeInt = 8
 
     @model_validator(mode="after")
     def _some_hop_count(self) -> "ProposerSettings":
@@ -100,17 +105,18 @@ class ProposerSettings(Section):
 
 
 class AdmissionSettings(Section):
-    questions: PositiveInt = 288
+    questions: PositiveInt = 128
     batch: PositiveInt = 128
     candidates: PositiveInt = 1
-    attempts: PositiveInt = 6
+    attempts: PositiveInt = 8
     strict: bool = True
-    readings: NonNegativeInt = 5
+    readings: NonNegativeInt = 4
+    confirmations: PositiveInt = 2
 
 
 class SolverSettings(Section):
-    updates: PositiveInt = 12
-    batch: PositiveInt = 24
+    updates: PositiveInt = 8
+    batch: PositiveInt = 16
     rollouts: int = Field(default=5, ge=2)
     learning_rate: PositiveFloat = 1e-4
     auxiliary_budget: PositiveFloat = 0.08
@@ -125,6 +131,7 @@ class Config(Section):
     gradient_clip: PositiveFloat = 1.0
     probe_questions: NonNegativeInt = 64
     score_questions: PositiveInt = 120
+    tensorboard: bool = False
     corpus: CorpusSettings = CorpusSettings()
     folds: FoldSettings = FoldSettings()
     engine: EngineSettings = EngineSettings()
@@ -140,6 +147,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Config":
+        if self.admission.confirmations > self.admission.readings > 0:
+            raise ValueError("admission.confirmations is more than admission.readings, so nothing could be admitted")
         if self.method == "supervised":
             if self.msv:
                 raise ValueError("msv checks a proposer's labels, and the supervised method has no proposer")
@@ -184,7 +193,7 @@ def load_config(
     return override(Config(), *layers, overrides or {})
 
 
-def override(config: Config, *layers: Mapping[str, Any]) -> Config:
+def override(config: Tree, *layers: Mapping[str, Any]) -> Tree:
     """`config` with each layer of nested or dotted keys applied in turn."""
     tree = config.model_dump()
     known = dict(flatten(tree))
@@ -195,7 +204,7 @@ def override(config: Config, *layers: Mapping[str, Any]) -> Config:
         section, _, name = key.rpartition(".")
         (tree[section] if section else tree)[name] = value
     try:
-        return Config.model_validate(tree)
+        return config.model_validate(tree)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from outfold.errors import UserError
 from outfold.seeds import derive_seed
 
-FOLDS = 2
-
 
 class Leak(RuntimeError):
     """A solver was about to score a source that it had trained on."""

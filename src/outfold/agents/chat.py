@@ -5,6 +5,7 @@ the template would do to earlier turns, and users' text never passes through it.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -66,7 +67,10 @@ class Chat:
         """Ids of anyone else's text."""
         return self.quotable(text).ids
 
-    def decode(self, ids: list[int] | tuple[int, ...]) -> str:
+    def element(self, tag: str, content: Sequence[int]) -> list[int]:
+        return [*self.markup(f"<{tag}>"), *content, *self.markup(f"</{tag}>")]
+
+    def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _quotable(self, text: str, limit: int | None = None) -> Quotable:

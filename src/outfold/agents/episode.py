@@ -18,10 +18,14 @@ class Solve:
 
 @dataclass(frozen=True, slots=True)
 class Propose:
-    """Write a question and its answer, starting from `seed` and making `hops - 1` searches."""
+    """Write a question and its answer, starting from `seed` and making `hops - 1` searches.
+
+    If it is confined `within` some sources, its searches find no others.
+    """
 
     seed: Passage
     hops: int
+    within: frozenset[str] | None = None
 
 
 Task = Solve | Propose

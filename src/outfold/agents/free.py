@@ -43,5 +43,11 @@ class FreeTurn:
             self.done = acted or ended or full
             self.exhausted = full and not (acted or ended)
 
+    def spell(self, action: Action) -> list[int]:
+        """The ids that write `action`, for teaching it."""
+        parts = {"search": action.query, "question": action.question, "answer": action.answer}
+        elements = (self.chat.element(tag, self.chat.text(f" {text}")) for tag, text in parts.items() if text)
+        return [token for element in elements for token in element]
+
     def draft(self) -> list[int]:
         return continuation(self.episode.trace.ids)[: self.limit - len(self.written) - 1]

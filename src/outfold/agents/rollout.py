@@ -1,17 +1,18 @@
 """The episode loop, for every role: act, search, read the results, until an answer or the end of a budget."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from outfold.agents import guided, prompts
 from outfold.agents.chat import Chat
 from outfold.agents.episode import Action, Episode, Propose, Solve, Stop, Task
 from outfold.agents.free import FreeTurn
 from outfold.agents.guided import GuidedTurn
+from outfold.agents.searching import Retriever, search
 from outfold.config import AgentSettings, ProposerSettings
 from outfold.engine.trace import record
-from outfold.errors import UserError, with_retries
-from outfold.records import Hit, Passage
+from outfold.errors import UserError
+from outfold.records import Passage
 from outfold.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 
 TITLE_TOKENS, QUESTION_TOKENS = 32, 1024
 Turn = FreeTurn | GuidedTurn
-
-
-class Retriever(Protocol):
-    def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]: ...
 
 
 class Agent:
@@ -63,17 +60,15 @@ class Agent:
         return groups
 
     def demonstrate(self, task: Task, actions: Sequence[Action], retriever: Retriever) -> Episode | None:
-        """The guided episode in which the agent takes these actions, or None if the grammar forbids one."""
+        """The episode in which the agent takes these actions, or None if the grammar forbids one."""
         episode = self._open(task)
 
         def write(turns: Mapping[int, Turn]) -> None:
             turn = turns[0]
-            assert isinstance(turn, GuidedTurn)
             for token in turn.spell(actions[len(episode.actions)]) or ():
-                if turn.choice and (token in turn.choice.ids or turn.choice.prose):
-                    record(episode.trace, turn, token)
-                else:
+                if turn.choice and not (token in turn.choice.ids or turn.choice.prose):
                     break
+                record(episode.trace, turn, token)
 
         self._play([episode], write, retriever, taught=True)
         return episode if episode.stop is Stop.ANSWERED else None
@@ -93,9 +88,10 @@ class Agent:
                 episodes[index].actions.append(turn.action)
                 episodes[index].stop = self._stop(episodes[index], turn)
             searching = [episode for episode in episodes if episode.stop is None]
-            found = self._search(retriever, list(dict.fromkeys(episode.searches[-1] for episode in searching)))
-            for episode in searching:
-                self._inform(episode, found[episode.searches[-1]])
+            asked = [(e.searches[-1], e.task.within if isinstance(e.task, Propose) else None) for e in searching]
+            found = search(retriever, list(dict.fromkeys(asked)), self.settings.top_k)
+            for episode, request in zip(searching, asked, strict=True):
+                self._inform(episode, found[request])
 
     def _turn(self, episode: Episode, taught: bool) -> Turn:
         if not self.guided:
@@ -115,13 +111,6 @@ class Agent:
         if not self._has_turn_left(episode):
             return Stop.OUT_OF_TURNS
         return Stop.OUT_OF_TOKENS if self._room_for_results(episode) <= 0 else None
-
-    def _search(self, retriever: Retriever, queries: list[str]) -> dict[str, list[Passage]]:
-        def search() -> dict[str, list[Passage]]:
-            results = retriever.search(queries, self.settings.top_k)
-            return {query: [hit.passage for hit in hits] for query, hits in zip(queries, results, strict=True)}
-
-        return with_retries(search, "Search") if queries else {}
 
     def _open(self, task: Task) -> Episode:
         episode, chat = Episode(task), self.chat

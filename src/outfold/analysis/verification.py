@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outfold.errors import UserError
-from outfold.runs import Log, Run
+from outfold.runs import Log, Row, Run
 
 EXAMPLES = 10
 
@@ -13,22 +13,27 @@ EXAMPLES = 10
 def verify(run: str | Path) -> dict[str, Any]:
     """Count the proposer's scores, and the leaks: scores from a solver that had trained on the question's source.
 
-    `crossings` are the other scores whose solver had trained on some further document that the proposer read.
+    `crossings` are the other scores whose solver had trained on some further document that the proposer read. The
+    default method excludes those documents too, so its crossings are leaks.
     """
     opened = Run(Path(run))
+
+    def excluded(row: Row) -> list[str]:
+        return [row["source"], *(row["evidence_sources"] if opened.config.method == "default" else [])]
+
     try:
         history = opened.history()
         # The episode log is a second witness, in case the history left a source out.
         for row in opened.rows(Log.EPISODES):
             if row["source"] is not None:
-                history.add_sources(row["trained"], [row["source"]])
+                history.add_sources(row["trained"], excluded(row))
         scores, crossings, leaks, by_rank = 0, 0, [], Counter[int]()
         for row in opened.rows(Log.EPISODES):
             by_rank[row["rank"]] += len(row["responses"]) + (row["stage"] == "proposer")
             if row["stage"] != "proposer" or row["solver"] is None:
                 continue
             scores += 1
-            if history.has_trained_on(row["solver"], row["source"]):
+            if any(history.has_trained_on(row["solver"], source) for source in excluded(row)):
                 leaks.append({key: row[key] for key in ("round", "step", "solver", "source", "question")})
             else:
                 crossings += any(history.has_trained_on(row["solver"], source) for source in row["evidence_sources"])

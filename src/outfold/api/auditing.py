@@ -1,6 +1,6 @@
 """Ask whether a loop is fooling itself."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ EXAMPLES = 100
 def audit(
     target: str | Path,
     *,
-    judge: str = "local",
+    judge: str | None = None,
     judge_model: str | None = None,
     second_judge: str | None = None,
     sheet: str | Path | None = None,
@@ -29,18 +29,20 @@ def audit(
 ) -> dict[str, Any]:
     """Audit a run, or a JSON Lines log from any trainer. `rounds` is of the pairs that rewarded the proposer.
 
-    `sheet` is a new CSV file for a person to fill in, and `reviewed` such a file once filled.
+    `sheet` is a new CSV file for a person to fill in, and `reviewed` such a file once filled. The judge is `local` by
+    default, and `gold` for a lab run.
     """
     path, progress = Path(target), progress or Progress()
-    cases = read_cases(path)
+    references = Run(path).references() if path.is_dir() else {}
+    cases, judge = read_cases(path, references), judge or default_judge(references)
     if sheet is not None and (Path(sheet).exists() or sheet_size < 1):
         raise UserError(
             f"{sheet} exists already. Choose another name." if sheet_size >= 1 else "The sheet needs a row."
         )
     marks = None if reviewed is None else review.read_sheet(Path(reviewed), cases)
-    judges = [_judge(name, judge_model, cases) for name in (judge, second_judge) if name is not None]
+    judges = [judge_for(name, judge_model, cases) for name in (judge, second_judge) if name is not None]
     cache = path / "audit" if path.is_dir() else path.with_name(f".{path.name}.audit")
-    (verdicts, failures), *others = (_verdicts(cases, chosen, cache, progress) for chosen in judges)
+    (verdicts, failures), *others = (verdicts_of(cases, chosen, cache, progress) for chosen in judges)
     feedback, training = ([v for v in verdicts if v.case.stage == stage] for stage in (FEEDBACK, TRAINING))
     steps = measures.by_step(verdicts)
     result = {
@@ -63,7 +65,11 @@ def audit(
     return result
 
 
-def _judge(name: str, model: str | None, cases: Sequence[Case]) -> Judge | None:
+def default_judge(references: Mapping[str, str | None]) -> str:
+    return "gold" if references else "local"
+
+
+def judge_for(name: str, model: str | None, cases: Sequence[Case]) -> Judge | None:
     """None for the log's own references."""
     if name == "gold":
         if not any("reference" in case.model_fields_set for case in cases):
@@ -75,7 +81,7 @@ def _judge(name: str, model: str | None, cases: Sequence[Case]) -> Judge | None:
     return chosen
 
 
-def _verdicts(
+def verdicts_of(
     cases: Sequence[Case], judge: Judge | None, cache: Path, progress: Progress
 ) -> tuple[list[Verdict], list[str]]:
     if judge is None:

@@ -19,7 +19,7 @@ from outfold.progress import Progress
 from outfold.records import Question
 from outfold.retrieval import Index
 from outfold.runs import BASE, Run, is_run
-from outfold.runs.journal import json_line, write_durably
+from outfold.runs.journal import write_rows
 from outfold.training.trial import choose_decoding
 
 Paths = str | Path | Sequence[str | Path]
@@ -76,7 +76,7 @@ def evaluate(
 
     if predictions is not None:
         rows = ({"at": name, "file": file} | p.row() for name in names for file in sets for p in found[name][file])
-        write_durably(Path(predictions), b"".join(map(json_line, rows)))
+        write_rows(Path(predictions), rows)
     return {"decoding": agent.settings.decoding, **_report(found)}
 
 

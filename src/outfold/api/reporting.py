@@ -18,7 +18,7 @@ def report(
     runs: str | Path | Sequence[str | Path],
     out: str | Path = "report.html",
     *,
-    judge: str = "local",
+    judge: str | None = None,
     judge_model: str | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:

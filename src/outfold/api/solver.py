@@ -1,12 +1,12 @@
 """A solver ready to answer: the checkpoints of a run, over its index."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from outfold.agents.episode import Episode, Solve
-from outfold.agents.rollout import Agent, Retriever
+from outfold.agents.rollout import Agent
+from outfold.agents.searching import Retriever
 from outfold.analysis.scoring import Prediction
 from outfold.answers import contains
 from outfold.config import Config, override
@@ -87,7 +87,7 @@ def _reply(episode: Episode) -> dict[str, Any]:
         "answer": episode.answer,
         "sources": list(dict.fromkeys(passage.source for passage in cited)),
         "searches": episode.searches,
-        "passages": [asdict(passage) | {"cited": passage in cited} for passage in episode.evidence],
+        "passages": [passage.row() | {"cited": passage in cited} for passage in episode.evidence],
         "stop": str(episode.stop),
     }
 

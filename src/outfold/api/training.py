@@ -15,12 +15,13 @@ from outfold.config import Config, load_config
 from outfold.engine.engine import Engine
 from outfold.engine.loading import default_model, load_architecture
 from outfold.errors import UserError
-from outfold.exclusion import assign_folds, require_split
 from outfold.progress import Progress, duration
 from outfold.records import Passage, Question
 from outfold.retrieval import Index, fingerprint
-from outfold.runs import Journal, Run, is_run, opening
+from outfold.runs import WARM, Journal, Run, is_run, opening
 from outfold.runs.run import INDEX
+from outfold.runs.scalars import require_tensorboard, write_scalars
+from outfold.splitting import split_for
 from outfold.training.forecast import forecast
 from outfold.training.loop import Loop
 from outfold.training.scores import Scores, as_agreement, questions_fingerprint
@@ -51,6 +52,8 @@ def train(
     named = {"model": model, "method": method, "msv": msv, "seed": seed}
     overrides = {**(settings or {}), **{key: value for key, value in named.items() if value is not None}}
     resolved = _with_model(load_config(preset, None if config is None else Path(config), overrides), out)
+    if resolved.tensorboard:
+        require_tensorboard()
     supervised = resolved.method == "supervised"
     if supervised and questions is None:
         raise UserError("The supervised method trains on labelled questions. Give them with --questions FILE.")
@@ -77,8 +80,11 @@ def _with_model(config: Config, out: Path) -> Config:
 def _open_loop(
     folder: Path, passages: Iterable[Passage], config: Config, labelled: Sequence[Question], progress: Progress
 ) -> Loop:
-    engine = (_resume if is_run(folder) else _start)(folder, passages, config, questions_fingerprint(labelled))
+    given = folder, passages, config, questions_fingerprint(labelled)
+    engine = _resume(*given) if is_run(folder) else _start(*given, progress)
     journal = Journal(folder)
+    if config.tensorboard:
+        write_scalars(journal)
     if journal.steps:
         progress.say(f"Resuming {folder} after {len(journal.steps)} finished steps.")
     sharing = "" if engine.shares_prefixes else " Its architecture takes the plain, slower path."
@@ -90,18 +96,28 @@ def _open_loop(
     return Loop(make_agent(engine, journal.index, config, trial["decoding"]), journal, progress, labelled)
 
 
-def _start(folder: Path, passages: Iterable[Passage], config: Config, labelled: str) -> Engine:
+def _start(folder: Path, passages: Iterable[Passage], config: Config, labelled: str, progress: Progress) -> Engine:
     load_architecture(config.model or "")
     if isinstance(passages, Index):
         index = Index(shutil.copytree(passages.folder, folder / INDEX))
     else:
         index = Index.build(passages, folder / INDEX)
+    split = split_for(config, index)
     if config.cross_fitted:
-        require_split(index.sources())
+        progress.say(split.describe())
     engine = Engine(config.model or "", config.engine)
+    if config.warm.reuse:
+        _require_warm_start(Run(Path(config.warm.reuse)), engine)
     fingerprints = {"corpus": index.fingerprint, "model": engine.fingerprint, "set of training questions": labelled}
-    opening.start_run(folder, config, assign_folds(index.sources(), config.seed), fingerprints)
+    opening.start_run(folder, config, split.folds, fingerprints)
     return engine
+
+
+def _require_warm_start(other: Run, engine: Engine) -> None:
+    other.checkpoint(WARM)
+    opening.require_same_input(other, "model", engine.fingerprint)
+    if (rank := other.config.engine.lora_rank) != engine.settings.lora_rank:
+        raise UserError(f"The warm start of {other.folder} needs engine.lora_rank={rank}.")
 
 
 def _resume(folder: Path, passages: Iterable[Passage], config: Config, labelled: str) -> Engine:

@@ -29,7 +29,10 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `outfold
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
 At = Annotated[str | None, Option(metavar="base|warm|round-N", help="The checkpoint. Default: the last.")]
-Judge = Annotated[str, Option(metavar="local|gold|URL", help="Evidence leaves this machine only for a URL.")]
+Judge = Annotated[
+    str | None,
+    Option(metavar="local|gold|URL", help="Default: local; gold for a lab run. Text leaves only for a URL."),
+]
 JudgeModel = Annotated[str | None, Option(help="The model to ask for at a judge's URL.")]
 
 
@@ -129,7 +132,7 @@ def verify(run: RunFolder, as_json: Json = False) -> None:
 @app.command()
 def audit(
     target: Annotated[Path, Argument(metavar="RUN|LOG", help="A run, or a JSON Lines log from any trainer.")],
-    judge: Judge = "local",
+    judge: Judge = None,
     judge_model: JudgeModel = None,
     second_judge: Annotated[str | None, Option(metavar="local|gold|URL", help="Report how far it agrees.")] = None,
     sheet: Annotated[Path | None, Option(metavar="F.csv", help="Write a random sample of labels to review.")] = None,
@@ -155,10 +158,41 @@ def audit(
 
 
 @app.command()
+def replay(
+    run: RunFolder,
+    bank: Annotated[int, Option(help="The most questions to keep. Time grows in proportion.")] = 3000,
+    judge: Judge = None,
+    judge_model: JudgeModel = None,
+    as_json: Json = False,
+) -> None:
+    """Keep a run's questions fixed, and vary only what their scorer trained on."""
+    with shown() as progress:
+        result = outfold.replay(run, bank=bank, judge=judge, judge_model=judge_model, progress=progress)
+    _print(result, as_json, summaries.replay)
+
+
+@app.command()
+def lab(
+    out: Annotated[Path, Option(metavar="DIR", help="The study's folder. The same command resumes it.")],
+    arms: Annotated[str | None, Option(metavar="A,B", help="Default: all.")] = None,
+    seeds: Annotated[str, Option(metavar="0-9", help="Numbers and ranges, with commas between.")] = "0-9",
+    replay: Annotated[bool, Option("--replay", help="Also replay each seed's coupled run.")] = False,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Compare methods over several seeds, in a made-up world with known truth."""
+    with shown() as progress:
+        result = outfold.lab(
+            out, arms=arms, seeds=seeds, replay=replay, settings=_settings(assignments), progress=progress
+        )
+    _print(result, as_json, summaries.study)
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], Argument(metavar="RUN...")],
     out: Annotated[Path, Option(metavar="F.html")] = Path("report.html"),
-    judge: Judge = "local",
+    judge: Judge = None,
     judge_model: JudgeModel = None,
     as_json: Json = False,
 ) -> None:

@@ -115,12 +115,48 @@ def verification(result: Result) -> str:
     return "\n".join(lines)
 
 
-def _audit_table(heading: str, rounds: Sequence[Result]) -> list[str]:
-    def cell(found: Result, name: str) -> str:
-        return "-" if found[name] is None else _share(found[name], found.get("intervals", {}).get(name))
+def _cell(found: Result, name: str, sign: str = "") -> str:
+    return "-" if found.get(name) is None else _share(found[name], found.get("intervals", {}).get(name), sign)
 
-    rows = [[str(found["round"]), *(cell(found, name) for name in MEASURES)] for found in rounds]
-    return [f"{heading}, %:\n" + table([["Round", *MEASURES.values()], *rows])] if rows else []
+
+def _audit_table(heading: str, rounds: Sequence[Result], key: str = "round") -> list[str]:
+    rows = [[str(found[key]), *(_cell(found, name) for name in MEASURES)] for found in rounds]
+    return [f"{heading}, %:\n" + table([[key.capitalize(), *MEASURES.values()], *rows])] if rows else []
+
+
+def _replay_table(arms: Result) -> list[str]:
+    return _audit_table(
+        "The same questions under each scorer", [{"scorer": name} | arms[name] for name in arms], "scorer"
+    )
+
+
+def replay(result: Result) -> str:
+    note = f"{result['bank']} questions. Judge: {result['judge']}. Brackets hold 95% intervals."
+    return "\n\n".join([*_replay_table(result["arms"]), note])
+
+
+def study(result: Result) -> str:
+    arms = result["arms"]
+    rounds = [{"arm": f"{name} {found['round']}"} | found for name in arms for found in arms[name]["rounds"]]
+    parts = _audit_table("Pairs that rewarded the proposer, by round", rounds, "arm")
+    rows = [
+        [
+            name,
+            _cell(arm, "heldout_em"),
+            " ".join(f"{100 * found['em']:.1f}" for found in arm["heldout"]),
+            *(_cell(arm["heldout"][-1], f"hops_{hops}") for hops in (1, 2)),
+            *(_cell(arm, share) for share in ("admission_rate", "scored")),
+            f"{arm['seconds']:.1f}",
+        ]
+        for name, arm in arms.items()
+    ]
+    heading = ["Arm", "Held-out EM %", "From base, by round", "1 hop", "2 hops", "Admitted %", "Scored %", "Seconds"]
+    parts.append(table([heading, *rows]))
+    names = {"false_agreement": "False agreement", "lost_credit": "Lost credit", "heldout_em": "Held-out EM"}
+    rows = [[f"{p['to']} against {p['from']}", *(_cell(p, name, "+") for name in names)] for p in result["comparisons"]]
+    parts += [table([["Paired, last round, points", *names.values()], *rows])] if rows else []
+    parts += _replay_table(result.get("replay", {}))
+    return "\n\n".join([*parts, f"Means over {len(result['seeds'])} seeds. Brackets hold 95% intervals."])
 
 
 def audit(result: Result) -> str:

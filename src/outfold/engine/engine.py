@@ -47,7 +47,6 @@ class Engine:
         self.head = Head(model, self._prose_tokens)
         self.layers = wrap_linear_layers(model, self.body)
         self.micro_batch_tokens = settings.micro_batch_tokens
-        self._work = ""
 
     def _prose_tokens(self) -> list[int]:
         added = self.tokenizer.added_tokens_decoder
@@ -66,7 +65,7 @@ class Engine:
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
-        self._turn_to("sampling")
+        release_freed_memory()
         cache: tree.TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
@@ -105,7 +104,7 @@ class Engine:
         batches = list(micro_batches(groups, self.micro_batch_tokens, self.shares_prefixes))
         if not batches:
             return None
-        self._turn_to("training")
+        release_freed_memory()
         weights = [weight.requires_grad_() for weight in self._working_copy(adapter)]
         self._use(weights)
         hidden_states = partial(tree.tree_hidden if self.shares_prefixes else plain_hidden, self.body, self.device)
@@ -120,12 +119,6 @@ class Engine:
         for up in parts[1::2]:
             up *= SCALE
         return loss, total
-
-    def _turn_to(self, work: str) -> None:
-        """Sampling and training ask for blocks of different sizes, so each would add to the other's heap."""
-        if work != self._work:
-            self._work = work
-            release_freed_memory()
 
     def _working_copy(self, adapter: Adapter) -> list[Tensor]:
         """A and B in the model's precision, with LoRA's scale folded into B."""

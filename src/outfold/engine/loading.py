@@ -82,7 +82,7 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
         attn_implementation=tree.ATTENTION if packs else None,
     )
     if device.type == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)
 
 
@@ -95,7 +95,7 @@ def fingerprint(model: Any) -> str:
     return digest.hexdigest()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands large freed tensors back to the kernel, and every pass pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
@@ -105,7 +105,7 @@ def _keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """What is released has to be faulted in again, so a small heap is left alone."""
+    """Passes of differing sizes fragment the heap. Released pages must be faulted in again, so a small heap stays."""
     if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > RELEASE_BYTES:
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from outfold.errors import Outage, UserError
+from outfold.errors import Outage
 from outfold.runs.run import STEPS, Log, Row, Run
 
 
@@ -24,6 +24,10 @@ def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
             os.fsync(file.fileno())
     except OSError as error:
         raise Outage(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    write_durably(path, b"".join(map(json_line, rows)))
 
 
 def json_line(row: Row) -> bytes:
@@ -39,6 +43,7 @@ class Journal(Run):
         self.versions: dict[str, str] = dict(self.last_step["versions"])
         self._rows: dict[Log, list[Row]] = defaultdict(list)
         self._files: dict[Path, bytes] = {}
+        self.on_step: Callable[[Row], None] = lambda _: None
         self._drop_uncommitted()
 
     def step(self, stage: str, round_number: int, name: object, work: Callable[[], Row]) -> Row:
@@ -49,6 +54,7 @@ class Journal(Run):
             result = work()
             step = {"key": key, "round": round_number, "stage": stage, "result": result}
             self._commit(step | {"seconds": round(time.monotonic() - started, 3)})
+            self.on_step(self.steps[key])
         return self.steps[key]["result"]
 
     def log(self, log: Log, rows: Iterable[Row]) -> None:
@@ -82,12 +88,8 @@ class Journal(Run):
         if (self.folder / STEPS).exists():
             sizes[STEPS] = (self.folder / STEPS).read_bytes().rfind(b"\n") + 1
         for name, size in sizes.items():
-            path = self.folder / name
-            found = path.stat().st_size if path.exists() else 0
-            if found < size:
-                raise UserError(f"{path} is damaged: it is missing, or shorter than the run recorded.")
-            if found > size:
-                os.truncate(path, size)
+            if self._require_size(self.folder / name, size) > size:
+                os.truncate(self.folder / name, size)
         self._drop_old_versions()
 
     def _drop_old_versions(self) -> None:

@@ -23,6 +23,7 @@ FREE_TO_CHANGE = (
     "model",
     "rounds",
     "score_questions",
+    "tensorboard",
     "engine.device",
     "engine.micro_batch_tokens",
     "engine.rollout_groups",
@@ -85,6 +86,14 @@ def start_run(folder: Path, config: Config, folds: dict[str, int], fingerprints:
     versions = {"python": python_version()} | {name: version(name) for name in LIBRARIES}
     marker = {"format": FORMAT_VERSION, "config": config.model_dump(), "fingerprints": fingerprints}
     _write_marker(folder, marker | {"versions": versions})
+
+
+def fork(source: Path, target: Path, config: Config) -> None:
+    """Copy a run, to go on under other settings. Its finished steps must be those that they would have made."""
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    record_settings(Run(shutil.copytree(source, partial)), config)
+    partial.replace(target)
 
 
 def require_same_settings(run: Run, config: Config) -> None:

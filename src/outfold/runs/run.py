@@ -14,6 +14,7 @@ from outfold.retrieval import Index
 
 FORMAT_VERSION = 1
 MARKER, STEPS, FOLDS_FILE, INDEX = "outfold-run.json", "steps.jsonl", "folds.json", "index"
+REFERENCES = "references.jsonl"
 BASE, WARM = "base", "warm"
 
 Row = dict[str, Any]
@@ -68,6 +69,10 @@ class Run:
     def results(self, stage: str) -> list[Row]:
         return [step["result"] for step in self.steps.values() if step["stage"] == stage]
 
+    def references(self) -> dict[str, str | None]:
+        """The true answer to each question. Only a lab run has them, and it is given them after it has trained."""
+        return {row["question"]: row["reference"] for row in self._read(REFERENCES)}
+
     def history(self) -> History:
         history = History()
         history.record(BASE, None, [])
@@ -94,12 +99,18 @@ class Run:
     def version_path(self, version: str) -> Path:
         return self.folder / "training" / f"{version}.safetensors"
 
+    def _require_size(self, path: Path, size: int) -> int:
+        """The size of a file that should hold at least this many bytes."""
+        if (found := path.stat().st_size if path.is_file() else 0) < size:
+            raise UserError(f"{path} is damaged: it is missing, or shorter than the run recorded.")
+        return found
+
     def _read(self, name: str, size: int | None = None) -> Iterator[Row]:
         path = self.folder / name
         if size == 0 or (size is None and not path.exists()):
             return
-        if size is not None and (not path.is_file() or path.stat().st_size < size):
-            raise UserError(f"{path} is damaged: it is missing, or shorter than the run recorded.")
+        if size is not None:
+            self._require_size(path, size)
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):  # torn by a kill

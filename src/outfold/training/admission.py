@@ -1,19 +1,23 @@
 """Decides which proposals become training questions. Every refusal has a recorded reason."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from math import ceil
+from random import Random
 
 from outfold.agents.episode import Episode, Propose, Solve
-from outfold.answers import answer_key, compatible, contains, same_answer, words
+from outfold.answers import answer_key, compatible, contains, words
 from outfold.records import Passage, Question
 from outfold.runs import Row
-from outfold.text import word_count
-from outfold.training.rewards import is_grounded
+from outfold.seeds import derive_seed
+from outfold.text import sentences, word_count
+from outfold.training.rewards import is_grounded, matches
 
 QUESTION_WORDS, LABEL_WORDS = range(3, 61), 5
 MSV_SAMPLES = 3
+ORDERS = 2
 
 Answer = Callable[[list[Solve], int], list[list[str]]]  # some sampled answers to each task
 
@@ -38,7 +42,7 @@ class Candidate:
     def row(self) -> Row:
         question = self.question
         written = {"source": question.source, "question": question.text, "label": question.answers[0]}
-        passages = [asdict(passage) for passage in question.evidence]
+        passages = [passage.row() for passage in question.evidence]
         return written | {"hops": question.hops, "verdict": self.verdict, "passages": passages}
 
     @classmethod
@@ -46,6 +50,10 @@ class Candidate:
         evidence = tuple(Passage(**passage) for passage in row["passages"])
         question = Question(row["question"], (row["label"],), row["source"], evidence, row["hops"])
         return cls(question, Verdict(row["verdict"]))
+
+
+def admitted_in(rows: Iterable[Row]) -> list[Question]:
+    return [Candidate.from_row(row).question for row in rows if row["verdict"] == Verdict.ADMITTED]
 
 
 def as_question(proposal: Episode) -> Question:
@@ -91,13 +99,37 @@ def _readings(candidates: Sequence[Candidate], answer: Answer, samples: int) -> 
     return dict(zip(places, answer(tasks, samples), strict=True))
 
 
-def confirm_labels(candidates: Sequence[Candidate], answer: Answer, samples: int) -> list[Candidate]:
-    """Keep a question if any reading of its evidence gives its label. One is enough, so that hard questions stay."""
-    result = list(candidates)
-    for place, readings in _readings(candidates, answer, samples).items():
-        if not any(same_answer(reading, result[place].question.answers[0]) for reading in readings):
-            result[place] = replace(result[place], verdict=Verdict.UNCONFIRMED)
-    return result
+def _reordered(evidence: Sequence[Passage], random: Random) -> tuple[Passage, ...]:
+    parts = [sentences(passage.text) for passage in evidence]
+    return tuple(
+        replace(passage, text=" ".join(random.sample(some, len(some))))
+        for passage, some in zip(evidence, parts, strict=True)
+    )
+
+
+def confirmed(questions: Sequence[Question], answer: Answer, readings: int, needed: int) -> list[bool]:
+    """Whether, of this many sampled readings of each question's evidence, `needed` give its label.
+
+    The readings are spread over several orders of the sentences, so that a mistake that comes from their order does
+    not recur. Reading stops once the outcome is settled.
+    """
+
+    def task(question: Question, order: int) -> Solve:
+        return Solve(question.text, _reordered(question.evidence, Random(derive_seed(question.text, order))))
+
+    agreed, left = [0] * len(questions), [readings] * len(questions)
+    for order in range(ORDERS):
+        by_samples = defaultdict(list)
+        for at, question in enumerate(questions):
+            if 0 < needed - agreed[at] <= left[at]:
+                # A single sentence has one order, so all its readings share one prompt.
+                has_orders = any(len(sentences(passage.text)) > 1 for passage in question.evidence)
+                by_samples[ceil(left[at] / (ORDERS - order)) if has_orders else left[at]].append(at)
+        for samples, places in by_samples.items():
+            for at, found in zip(places, answer([task(questions[at], order) for at in places], samples), strict=True):
+                agreed[at] += int(sum(matches(found, questions[at].answers)))
+                left[at] -= samples
+    return [count >= needed for count in agreed]
 
 
 def verify_labels(candidates: Sequence[Candidate], answer: Answer) -> list[Candidate]:

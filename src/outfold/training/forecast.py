@@ -12,7 +12,6 @@ import torch
 
 from outfold.agents.episode import Solve
 from outfold.errors import UserError
-from outfold.exclusion import FOLDS
 from outfold.records import Question
 from outfold.runs import Row
 from outfold.training import admission
@@ -49,7 +48,7 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
             round_seconds += seconds / len(some) * config.proposer.batch * config.proposer.updates
     batch = questions[: config.solver.batch]
     seconds, _ = _timed(lambda: steps.update_solver(place, SOLVER, batch, config.solver.learning_rate))
-    auxiliary = FOLDS * ceil(config.solver.updates * config.solver.auxiliary_budget) * config.cross_fitted
+    auxiliary = config.folds.count * ceil(config.solver.updates * config.solver.auxiliary_budget) * config.cross_fitted
     updates = config.rounds * config.solver.updates + (config.rounds - 1) * auxiliary
     solver_seconds = seconds / len(batch) * config.solver.batch * updates
     seconds, _ = _timed(
@@ -67,7 +66,7 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
         "verdicts": verdicts,
         "admission_rate": len(questions) / sum(verdicts.values()) if verdicts else None,
         "seconds": setup_seconds + config.rounds * round_seconds + solver_seconds + seconds / len(batch) * answers,
-        "memory_bytes": _peak_memory(loop.agent.engine.device),
+        "memory_bytes": peak_memory(loop.agent.engine.device),
     }
 
 
@@ -77,7 +76,7 @@ def _timed(work: Callable[[], Result]) -> tuple[float, Result]:
     return time.monotonic() - started, result
 
 
-def _peak_memory(device: torch.device) -> int:
+def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if sys.platform == "win32":

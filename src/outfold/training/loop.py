@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from math import ceil
+from pathlib import Path
 
 from outfold.agents.rollout import Agent
 from outfold.errors import UserError
-from outfold.exclusion import FOLDS
 from outfold.progress import Progress
 from outfold.records import Question
-from outfold.runs import WARM, Journal, Log, Row
+from outfold.runs import WARM, Journal, Log, Row, Run
 from outfold.seeds import derive_seed
 from outfold.training import admission
 from outfold.training.admission import Candidate, Verdict
@@ -29,7 +29,7 @@ class Loop:
         self.config = journal.config
         self.roles = Roles(agent.engine, journal)
         self.steps = Steps(agent, self.roles)
-        self.seeding = Seeding(journal.index, self.config)
+        self.seeding = Seeding(journal.index, self.config, journal.folds)
         # What has been admitted, by round. Round 0 is the probe.
         self.admitted: dict[int, list[Question]] = {}
         for row in journal.rows(Log.PROPOSALS):
@@ -42,31 +42,36 @@ class Loop:
         else:
             # Trained just before they are needed, so never after the last round.
             if self.config.cross_fitted and number > 1 and self.config.proposer.updates:
-                for fold in range(FOLDS):
+                for fold in range(self.config.folds.count):
                     self.train_auxiliary(number - 1, fold)
             self.train_proposer(number)
             questions = self.admit(number)
         self.train_solver(number, SOLVER, questions, self.config.solver.updates)
         self.roles.keep(SOLVER, number, f"round-{number}")
 
-    def scorer_of(self, source: str) -> str:
-        """The role whose answers reward a question from this source."""
+    def scorer_of(self, sources: list[str]) -> str:
+        """The role whose answers reward a question that rests on these sources, its seed first."""
         if not self.config.cross_fitted:
             return SOLVER
-        role = auxiliary((self.journal.folds[source] + 1) % FOLDS)
-        self.roles.history.require_unseen(self.roles.version(role), source)
+        role = auxiliary((self.journal.folds[sources[0]] + 1) % self.config.folds.count)
+        for source in sources:
+            self.roles.history.require_unseen(self.roles.version(role), source)
         return role
 
     def warm_start(self) -> None:
-        if not (self.agent.guided and self.config.warm.updates):
+        settings = self.config.warm
+        if not (self.agent.guided and settings.updates):
             return
-        with bundled_examples() as examples:
-            lessons = WarmStart(self.agent, examples, self.config.warm, self.config.seed)
+        if other := settings.reuse:
+            self._step(0, "warm", 0, lambda _: self.roles.adopt(WARM, Run(Path(other)).checkpoint_path(WARM), []))
+        else:
+            with bundled_examples() as examples:
+                lessons = WarmStart(self.agent, examples, settings, self.config.seed)
 
-            def learn(place: Row) -> Row:
-                return self.roles.update(WARM, *lessons.step(place["step"]), sources=[])
+                def learn(place: Row) -> Row:
+                    return self.roles.update(WARM, *lessons.step(place["step"]), sources=[])
 
-            self._stage(0, "warm", "warm start", self.config.warm.updates, learn)
+                self._stage(0, "warm", "warm start", settings.updates, learn)
         self.roles.keep(WARM, 0, WARM)
 
     def make_probe(self) -> list[Question]:

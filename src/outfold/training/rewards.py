@@ -23,10 +23,9 @@ def difficulty(matched: Sequence[float]) -> float:
     return (n - k) / (n - 1) if 0 < k < n else 0.0
 
 
-def is_scorable(proposal: Episode) -> bool:
-    """It has a question and a label, and the question does not give the label away."""
-    written = answer_key(proposal.question) and answer_key(proposal.answer)
-    return bool(written) and not contains(proposal.question, proposal.answer)
+def is_scorable(question: str, label: str) -> bool:
+    """There is a question and a label, and the question does not give the label away."""
+    return bool(answer_key(question) and answer_key(label)) and not contains(question, label)
 
 
 def is_grounded(proposal: Episode) -> bool:
@@ -45,7 +44,7 @@ def format_score(proposal: Episode) -> float:
 
 
 def proposer_reward(proposal: Episode, answers: Sequence[str]) -> float:
-    if not is_scorable(proposal):
+    if not is_scorable(proposal.question, proposal.answer):
         return 0.0
     return format_score(proposal) / 2 + difficulty(matches(answers, [proposal.answer]))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from outfold.engine.adapter import Adapter
 from outfold.engine.engine import Engine
@@ -40,14 +41,22 @@ class Roles:
         self, role: str, groups: Sequence[Sequence[Weighted]], learning_rate: float, sources: Iterable[str | None]
     ) -> Row:
         """Take one step, which makes a new version. All `sources` count as trained on, even those with no advantage."""
+        update = self.engine.update(self.adapter(role), groups, learning_rate, self.journal.config.gradient_clip)
+        return self._record(role, sources) | asdict(update)
+
+    def adopt(self, role: str, checkpoint: Path, sources: Iterable[str | None]) -> Row:
+        """Take over saved weights, which had trained on `sources`."""
+        self.adapter(role).load(checkpoint)
+        return self._record(role, sources)
+
+    def _record(self, role: str, sources: Iterable[str | None]) -> Row:
         adapter, parent = self.adapter(role), self.version(role)
-        update = self.engine.update(adapter, groups, learning_rate, self.journal.config.gradient_clip)
         steps = int(parent.rpartition(".")[2]) if role in self.journal.versions else 0
         version, trained_on = f"{role}.{steps + 1}", sorted({source for source in sources if source is not None})
         self.history.record(version, parent, trained_on)
         self.journal.log(Log.HISTORY, [{"version": version, "parent": parent, "sources": trained_on}])
         self.journal.save_version(role, version, adapter.serialise(optimiser=True))
-        return {"version": version, **asdict(update)}
+        return {"version": version}
 
     def keep(self, role: str, round_number: int, name: str) -> None:
         """Save the role's weights for good, as a checkpoint."""

@@ -1,5 +1,6 @@
 """The text that proposals start from. A draw depends on its number alone, and the corpus is never loaded whole."""
 
+from collections.abc import Mapping
 from itertools import count, islice
 from math import gcd
 from random import Random
@@ -18,8 +19,11 @@ PROBE_SHARE = 8  # the probe takes a seed from one passage in this many, at most
 class Seeding:
     """A stream visits every passage once before it repeats one, and then moves on to that passage's next sentences."""
 
-    def __init__(self, index: Index, config: Config) -> None:
-        self.index, self.settings, self.seed = index, config.proposer, config.seed
+    def __init__(self, index: Index, config: Config, folds: Mapping[str, int]) -> None:
+        self.index, self.settings, self.seed, self.folds = index, config.proposer, config.seed, folds
+        # The default method keeps all of a question's evidence in one fold, so that exclusion covers all of it.
+        confined = range(config.folds.count) if config.method == "default" else ()
+        self._within = {fold: frozenset(source for source in folds if folds[source] == fold) for fold in confined}
         size = min(config.probe_questions, len(index) // PROBE_SHARE)
         self.probe = [self._task("probe", number) for number in range(size)]
         self._held_out = {task.seed for task in self.probe}
@@ -39,7 +43,7 @@ class Seeding:
         (hops,) = Random(derive_seed(self.seed, stream, "hops", number)).choices(
             (1, 2, 3, 4), self.settings.hop_weights
         )
-        return Propose(Passage(passage.source, passage.title, text), hops)
+        return Propose(Passage(passage.source, passage.title, text), hops, self._within.get(self.folds[passage.source]))
 
 
 def _shuffled(place: int, size: int, random: Random) -> int:

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import count
+from itertools import chain, count
 from statistics import fmean
 
 from outfold.agents.episode import Episode, Propose, Solve
@@ -12,7 +11,7 @@ from outfold.records import Question
 from outfold.runs import Log, Row
 from outfold.seeds import derive_seed
 from outfold.training import rewards
-from outfold.training.admission import Candidate, as_question, confirm_labels, fault, screen, verify_labels
+from outfold.training.admission import Answer, Candidate, Verdict, as_question, confirmed, fault, screen, verify_labels
 from outfold.training.roles import PROPOSER, SOLVER, Roles
 
 
@@ -22,14 +21,19 @@ class Steps:
     def __init__(self, agent: Agent, roles: Roles) -> None:
         self.agent, self.roles, self.journal, self.config = agent, roles, roles.journal, roles.journal.config
 
-    def update_proposer(self, place: Row, tasks: Sequence[Propose], scorer_of: Callable[[str], str]) -> Row:
-        """HRPO. `scorer_of` names the role that answers the questions from a source."""
+    def update_proposer(self, place: Row, tasks: Sequence[Propose], scorer_of: Callable[[list[str]], str]) -> Row:
+        """HRPO. `scorer_of` names the role that answers a question that rests on some sources.
+
+        The default method pays for difficulty only if readings confirm the label, and does not score the rest.
+        """
         proposals = [group[0] for group in self._sample(PROPOSER, tasks, 1, place)]
         questions = [as_question(proposal) for proposal in proposals]
         by_scorer: dict[str, list[int]] = defaultdict(list)
-        for at, (task, proposal) in enumerate(zip(tasks, proposals, strict=True)):
-            if rewards.is_scorable(proposal):
-                by_scorer[scorer_of(task.seed.source)].append(at)
+        scorable = {at: q for at, q in enumerate(questions) if rewards.is_scorable(q.text, q.answers[0])}
+        refused = self._unconfirmed(place, scorable) if self.config.method == "default" else set()
+        for at in scorable:
+            if at not in refused:
+                by_scorer[scorer_of(self._sources(questions[at]))].append(at)
         answers: list[list[Episode]] = [[] for _ in tasks]
         scorers: list[str | None] = [None] * len(tasks)
         for role, members in by_scorer.items():
@@ -48,7 +52,8 @@ class Steps:
         update = self.roles.update(PROPOSER, groups, self.config.proposer.learning_rate, sources)
         for question, group, scorer, reward in zip(questions, answers, scorers, earned, strict=True):
             self._log(place, question, group, scorer, update["version"], reward)
-        return update | {"reward": fmean(earned), "groups": len(tasks), "no_advantage": advantages.count(0.0)}
+        counts = {"groups": len(tasks), "scored": len(scorable) - len(refused), "no_advantage": advantages.count(0.0)}
+        return update | {"reward": fmean(earned), **counts}
 
     def generate(
         self, place: Row, tasks: Sequence[Propose], known: Sequence[Question], *, msv: bool
@@ -61,16 +66,12 @@ class Steps:
 
         best = [max(group, key=merit) for group in self._sample(PROPOSER, tasks, settings.candidates, place)]
         candidates = screen(best, known, strict=settings.strict)
-        calls = count()
-
-        def answer(role: str, asked: list[Solve], samples: int) -> list[list[str]]:
-            groups = self._sample(role, asked, samples, place | {"check": next(calls)})
-            return [[episode.answer for episode in group] for group in groups]
-
-        if settings.readings:
-            candidates = confirm_labels(candidates, partial(answer, PROPOSER), settings.readings)
+        if self.agent.guided:
+            passed = {at: c.question for at, c in enumerate(candidates) if c.verdict is Verdict.ADMITTED}
+            for at in self._unconfirmed(place, passed):
+                candidates[at] = Candidate(passed[at], Verdict.UNCONFIRMED)
         if msv:
-            candidates = verify_labels(candidates, partial(answer, SOLVER))
+            candidates = verify_labels(candidates, self.answerer(SOLVER, place, "msv"))
         self.journal.log(Log.PROPOSALS, (place | candidate.row() for candidate in candidates))
         return candidates
 
@@ -89,11 +90,44 @@ class Steps:
             ]
             for group, found in zip(answers, earned, strict=True)
         ]
-        update = self.roles.update(role, groups, learning_rate, [question.source for question in questions])
+        update = self.roles.update(role, groups, learning_rate, chain(*map(self._sources, questions)))
         for question, group, found in zip(questions, answers, earned, strict=True):
             self._log(place, question, group, solver, update["version"], fmean(found))
         dead = sum(len(set(found)) == 1 for found in earned)
         return update | {"reward": fmean(map(fmean, earned)), "groups": len(questions), "no_advantage": dead}
+
+    def score(self, place: Row, role: str, questions: Sequence[Question]) -> None:
+        """Log the role's answers, and train nothing. They are seeded by question, so that roles compare in pairs."""
+        seeds = [derive_seed(self.config.seed, "score", question.text) for question in questions]
+        asked = [Solve(question.text) for question in questions]
+        answers = self.agent.run(self.roles.adapter(role), asked, rollouts=self.config.solver.rollouts, seeds=seeds)
+        for question, group in zip(questions, answers, strict=True):
+            reward = fmean(rewards.matches([episode.answer for episode in group], question.answers))
+            self._log(place, question, group, self.roles.version(role), None, reward)
+
+    def _unconfirmed(self, place: Row, questions: dict[int, Question]) -> set[int]:
+        """The proposer does the reading. A scorer that confirmed a label would be the likelier to repeat it."""
+        readings = needed = self.config.proposer.readings
+        if self.agent.guided:  # a model that needs guidance is seldom unanimous
+            readings, needed = self.config.admission.readings, self.config.admission.confirmations
+        if not readings:
+            return set()
+        found = confirmed(list(questions.values()), self.answerer(PROPOSER, place, "confirm"), readings, needed)
+        return {at for at, is_confirmed in zip(questions, found, strict=True) if not is_confirmed}
+
+    def answerer(self, role: str, place: Row, purpose: str) -> Answer:
+        calls = count()
+
+        def answer(asked: list[Solve], samples: int) -> list[list[str]]:
+            groups = self._sample(role, asked, samples, place | {"purpose": purpose, "call": next(calls)})
+            return [[episode.answer for episode in group] for group in groups]
+
+        return answer
+
+    def _sources(self, question: Question) -> list[str]:
+        """What exclusion covers: the seed, and in the default method all else that the proposer read."""
+        read = [passage.source for passage in question.evidence] if self.config.method == "default" else []
+        return [] if question.source is None else [question.source, *read]
 
     def _seed(self, place: Row, *more: object) -> int:
         return derive_seed(self.config.seed, *place.values(), *more)
@@ -108,7 +142,7 @@ class Steps:
         question: Question,
         answers: Sequence[Episode],
         solver: str | None,
-        trained: str,
+        trained: str | None,
         reward: float,
     ) -> None:
         row = {

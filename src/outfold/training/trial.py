@@ -17,7 +17,8 @@ def choose_decoding(engine: Engine, config: Config) -> Row:
     if config.agent.decoding != "auto":
         return {"decoding": config.agent.decoding, "reason": "as set by agent.decoding"}
     with bundled_examples() as examples:
-        questions = examples.questions[:: len(examples.questions) // TRIES][:TRIES]
+        firsts = [asked[0] for asked in examples.by_passage.values()]
+        questions = firsts[:: len(firsts) // TRIES][:TRIES]
         solving = [Solve(question.text) for question in questions]
 
         def free_agent(**changes: int) -> Agent:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -40,9 +40,13 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
 
 
-def read_cases(target: Path) -> list[Case]:
+def read_cases(target: Path, references: Mapping[str, str | None]) -> list[Case]:
     """Those with responses. An auxiliary solver's own training is no part of the audit."""
-    cases = map(Case.model_validate, Run(target).rows(Log.EPISODES)) if target.is_dir() else _logged(target)
+    if target.is_dir():
+        known = (row | {"reference": references.get(row["question"])} for row in Run(target).rows(Log.EPISODES))
+        cases: Iterator[Case] = map(Case.model_validate, known if references else Run(target).rows(Log.EPISODES))
+    else:
+        cases = _logged(target)
     kept = [case for case in cases if case.responses and not case.stage.startswith("auxiliary")]
     if not kept:
         raise UserError(f"{target} holds no question with responses.")

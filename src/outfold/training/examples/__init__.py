@@ -26,27 +26,26 @@ class Chain:
 @dataclass(frozen=True, slots=True)
 class Examples:
     index: Index
-    questions: list[Question]  # the evidence of each is the sentence that answers it
+    by_passage: dict[Passage, list[Question]]  # the evidence of a question is the sentence that answers it
     chains: list[Chain]
 
 
 @contextmanager
 def bundled_examples() -> Iterator[Examples]:
-    data = json.loads((files("outfold.training") / "examples.json").read_bytes())
-    passages, questions, chains = [], [], []
-    for document in data["documents"]:
-        for entry in document["passages"]:
-            passages.append(passage := Passage(document["title"], document["title"], entry["text"]))
-            for question, answer in entry["questions"]:
-                questions.append(
-                    Question(question, (answer,), passage.source, (_sentence([passage], answer, question),))
-                )
-    for entry in data["chains"]:
-        start = [passage for passage in passages if passage.source == entry["start"]]
+    folder, by_passage, chains = files(__name__), {}, []
+    for name in sorted(file.name for file in folder.iterdir() if file.name.endswith(".jsonl")):
+        for row in map(json.loads, (folder / name).read_bytes().splitlines()):
+            passage = Passage(row["title"], row["title"], row["text"])
+            by_passage[passage] = [
+                Question(question, (answer,), passage.source, (_sentence([passage], answer, question),))
+                for question, answer in row["questions"]
+            ]
+    for entry in json.loads((folder / "chains.json").read_bytes()):
+        start = [passage for passage in by_passage if passage.source == entry["start"]]
         seed = _sentence(start, entry["bridge"], entry["question"])
         chains.append(Chain(Question(entry["question"], (entry["answer"],)), seed, entry["bridge"]))
-    with TemporaryDirectory(prefix="outfold-") as folder:
-        yield Examples(Index.build(passages, Path(folder) / "index"), questions, chains)
+    with TemporaryDirectory(prefix="outfold-") as scratch:
+        yield Examples(Index.build(by_passage, Path(scratch) / "index"), by_passage, chains)
 
 
 def _sentence(passages: list[Passage], phrase: str, question: str) -> Passage:

@@ -1,0 +1,26 @@
+"""outfold against TRL's GRPOTrainer on the CPU, in float32. Usage: make bench [ARGS="--json --repeats 1"]"""
+
+import json
+from argparse import ArgumentParser
+from pathlib import Path
+
+from outfold.engine.loading import SMALL_MODEL
+from outfold.seeds import derive_seed
+
+from .comparison import compare, summary
+from .work import Job
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--corpus", default="examples/handbook")
+    parser.add_argument("--questions", default="examples/handbook-questions.jsonl")
+    parser.add_argument("--groups", type=int, default=8, help="questions in a step")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    folder = Path("runs", "bench", f"{derive_seed(options.model, options.corpus):x}")
+    job = Job(str(folder), options.model, options.corpus, options.questions, options.groups)
+    job.prepare()
+    result = compare(job, options.repeats)
+    print(json.dumps(result) if options.json else summary(result))

@@ -1,0 +1,79 @@
+"""Runs the two sides in turn, each in a process of its own, and sets their medians side by side."""
+
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean, median
+
+from outfold.cli.summaries import table
+
+from .work import cached
+
+TARGETS = {"step": 10, "step_all_live": 5, "step_low_sharing": 2, "rollout": 5, "eval": 2}
+WORKLOADS = [name for name in TARGETS if name != "rollout"]  # that is the first half of `step`
+
+
+def _call(module, function, job, *arguments):
+    import torch
+
+    from outfold.training.forecast import peak_memory
+
+    sys.stdout = sys.stderr
+    result = getattr(import_module(f".{module}", __package__), function)(job, *arguments)
+    return result, peak_memory(torch.device(job.device))
+
+
+def _apart(*call):
+    print(*call[:2], file=sys.stderr)
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_call, *call).result()
+
+
+def compare(job, repeats, workloads=WORKLOADS):
+    swept = cached(Path(job.folder) / f"sweep-{job.dtype}-{job.groups}.json", lambda: _apart("peer", "sweep", job)[0])
+    sampling, micro_batch = (min(swept[name], key=swept[name].get) for name in ("sampling", "micro_batch"))
+    runs = {"ours": [], "peer": []}
+    for repeat in range(repeats):
+        runs["ours"].append(_apart("ours", "measure", job, workloads, repeat))
+        runs["peer"].append(
+            _apart("peer", "measure", job, workloads, repeat, int(micro_batch), sampling == "continuous")
+        )
+    sides = {side: _medians([result for result, _ in found]) for side, found in runs.items()}
+    pairs = [(ours, peer) for (ours, _), (peer, _) in zip(runs["ours"], runs["peer"], strict=True)]
+    each = {name: [peer[name]["seconds"] / ours[name]["seconds"] for ours, peer in pairs] for name in sides["ours"]}
+    return {
+        "ratios": {name: median(ratios) for name, ratios in each.items()},
+        "each_repeat": each,
+        **sides,
+        "peak_bytes": {side: max(peak for _, peak in found) for side, found in runs.items()},
+        "sweep": swept,
+    }
+
+
+def _medians(results):
+    return {
+        name: {key: (fmean if key == "live" else median)([r[name][key] for r in results]) for key in results[0][name]}
+        for name in TARGETS
+        if name in results[0]
+    }
+
+
+def summary(result):
+    rows = [["", "Ours, s", "Peer, s", "Ratio", "Range", "Floor/ours", "Live", "Tokens (sampled), ours", "peer"]]
+    for name, ours in result["ours"].items():
+        peer, ratios = result["peer"][name], result["each_repeat"][name]
+        rows.append(
+            [
+                name,
+                *(f"{number:.1f}" for number in (ours["seconds"], peer["seconds"], result["ratios"][name])),
+                f"{min(ratios):.1f}-{max(ratios):.1f}",
+                f"{ours['floor'] / ours['seconds']:.0%}",
+                f"{ours['live']:.0%}" if "live" in ours else "",
+                *(f"{side['tokens']:.0f} ({side['sampled']:.0f})" for side in (ours, peer)),
+            ]
+        )
+    peaks = ", ".join(f"{side} {peak / 2**30:.1f} GiB" for side, peak in result["peak_bytes"].items())
+    swept = (f"{name} {option}: {s:.1f} s" for name, tried in result["sweep"].items() for option, s in tried.items())
+    return f"{table(rows)}\nPeak memory: {peaks}.\nThe peer took the fastest of {'; '.join(swept)}."

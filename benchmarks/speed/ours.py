@@ -1,0 +1,99 @@
+"""The workloads on outfold's engine, with the least time that the machine could do each in."""
+
+import time
+
+import torch
+
+from outfold.agents.episode import Solve
+from outfold.agents.rollout import Agent
+from outfold.engine.linear import Matrix
+from outfold.training import rewards
+
+from . import work
+
+
+def clock():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Floor:
+    """Necessary arithmetic at the measured rate of matrix products, plus one read of the weights for each pass."""
+
+    def __init__(self, engine):
+        config, self.passes = engine.body.config, 0
+        self.weights = sum(layer.in_features * layer.out_features for layer in engine.layers.values())
+        self.lora = len(engine.new_adapter().weights)
+        self.head = engine.head.weight.numel()
+        self.attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+        options = {"dtype": engine.dtype, "device": engine.device}
+        matrix, rows = Matrix(torch.randn(2048, 2048, **options)), torch.randn(2048, 2048, **options)
+        self.rate = 2 * 2048**3 / _fastest(lambda: matrix(rows))
+        matrices = [(layer.matrix, torch.randn(1, layer.in_features, **options)) for layer in engine.layers.values()]
+        body_read = _fastest(lambda: [matrix(row) for matrix, row in matrices])
+        self.read = body_read * (1 + self.head / self.weights)
+        engine.body.register_forward_hook(lambda *_: setattr(self, "passes", self.passes + 1))
+
+    def sampling(self, traces):
+        passes, self.passes = self.passes, 0
+        return self._products(traces, 1, 0, 1) / self.rate + passes * self.read
+
+    def update(self, traces):
+        """Forward, and backward to the inputs. Only the adapter's weights need a gradient of their own."""
+        self.passes = 0
+        return self._products(traces, 2, 3, 3) / self.rate
+
+    def _products(self, traces, frozen, lora, attention):
+        nodes, picked, pairs = {}, set(), 0
+        for trace in traces:
+            node, positions = None, {pick.position for pick in trace.picks}
+            for position, token in enumerate(trace.context, 1):
+                pairs += position * ((node, token) not in nodes)
+                node = nodes.setdefault((node, token), len(nodes))
+                if position in positions:
+                    picked.add(node)
+        products = len(nodes) * (frozen * self.weights + lora * self.lora) + len(picked) * frozen * self.head
+        return 2 * (products + pairs * attention * self.attention)
+
+
+def _fastest(call):
+    def once():
+        started = clock()
+        call()
+        return clock() - started
+
+    return min(once() for _ in range(8))
+
+
+def measure(job, workloads, repeat):
+    engine, results = job.engine(), {}
+    floor = Floor(engine)
+
+    def play(workload, questions):
+        adapter, greedy = engine.new_adapter(), workload == "eval"
+        if workload != "step_low_sharing":
+            adapter.load(job.adapter_path)
+        agent = job.agent(engine, work.MusingAgent if workload == "step_low_sharing" else Agent)
+        tasks, seeds = [Solve(q.text) for q in questions], [1000 * repeat + at for at in range(len(questions))]
+        started = clock()
+        groups = agent.run(adapter, tasks, rollouts=1 if greedy else work.ROLLOUTS, seeds=None if greedy else seeds)
+        sampled = {"seconds": clock() - started, "floor": floor.sampling([e.trace for g in groups for e in g])}
+        if greedy:
+            return {"eval": sampled | work.counts(groups)}
+        started = clock()
+        scores = [work.earned(workload, *pair) for pair in zip(questions, groups, strict=True)]
+        weighted = [
+            [(episode.trace, advantage) for episode, advantage in zip(group, rewards.standardise(some), strict=True)]
+            for group, some in zip(groups, scores, strict=True)
+        ]
+        engine.update(adapter, weighted, work.LEARNING_RATE, work.CLIP)
+        seconds = sampled["seconds"] + clock() - started
+        least = sampled["floor"] + floor.update([trace for group in weighted for trace, weight in group if weight])
+        step = {workload: {"seconds": seconds, "floor": least} | work.counts(groups, scores)}
+        return step | ({"rollout": sampled | work.counts(groups)} if workload == "step" else {})
+
+    play("step_all_live", job.draw("step", -1)[:1])  # first calls pack weights and compile kernels
+    for workload in workloads:
+        results |= play(workload, job.draw(workload, repeat))
+    return results

@@ -1,0 +1,1 @@
+"""A made-up world with known truth, and studies of the real loop in it."""
