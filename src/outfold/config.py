@@ -95,7 +95,7 @@ class ProposerSettings(Section):
     hop_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (9, 1, 0, 0)
     source_sentences: PositiveInt = 1
     source_tokens: PositiveInt = 256
-    readings: NonNegativeInt = 8
+    readings: NonNegativeInt = 12
 
     @model_validator(mode="after")
     def _some_hop_count(self) -> "ProposerSettings":

@@ -7,7 +7,7 @@ the template would do to earlier turns, and users' text never passes through it.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import regex
@@ -24,13 +24,40 @@ _WORD = regex.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Quotable:
     """Tokenised text, with the tokens at which a span of whole words may start and those after which it may end."""
 
     ids: tuple[int, ...]
-    starts: frozenset[int]
-    ends: frozenset[int]
+    text: str
+    offsets: list[tuple[int, int]]  # of every token of the text, also those cut from `ids`
+
+    @property
+    def starts(self) -> frozenset[int]:
+        return self._bounds[0]
+
+    @property
+    def ends(self) -> frozenset[int]:
+        return self._bounds[1]
+
+    @cached_property
+    def _bounds(self) -> tuple[frozenset[int], frozenset[int]]:
+        """Only guided decoding asks for them."""
+        offsets, inside, in_word = self.offsets, bytearray(len(self.text) + 1), bytearray(len(self.text) + 1)
+        for word in _WORD.finditer(self.text):
+            in_word[word.start() : word.end()] = b"\1" * len(word[0])
+            inside[word.start() + 1 : word.end()] = b"\1" * (len(word[0]) - 1)
+        starts, ends = set(), set()
+        for index, (start, end) in enumerate(offsets[: len(self.ids)]):
+            # The byte tokens of one character overlap in their offsets, and cannot be parted.
+            opens = index == 0 or offsets[index - 1][1] <= start
+            closes = index + 1 == len(offsets) or offsets[index + 1][0] >= end
+            if any(in_word[start:end]):
+                if opens and not inside[start]:
+                    starts.add(index)
+                if closes and not inside[end]:
+                    ends.add(index)
+        return frozenset(starts), frozenset(ends)
 
 
 class Chat:
@@ -79,19 +106,4 @@ class Chat:
         # A space after the first character leaves a tag or control token readable, and inert.
         text = self._reserved.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, offsets = encoded["input_ids"][:limit], encoded["offset_mapping"]
-        inside, in_word = bytearray(len(text) + 1), bytearray(len(text) + 1)
-        for word in _WORD.finditer(text):
-            in_word[word.start() : word.end()] = b"\1" * len(word[0])
-            inside[word.start() + 1 : word.end()] = b"\1" * (len(word[0]) - 1)
-        starts, ends = set(), set()
-        for index, (start, end) in enumerate(offsets[: len(ids)]):
-            # The byte tokens of one character overlap in their offsets, and cannot be parted.
-            opens = index == 0 or offsets[index - 1][1] <= start
-            closes = index + 1 == len(offsets) or offsets[index + 1][0] >= end
-            if any(in_word[start:end]):
-                if opens and not inside[start]:
-                    starts.add(index)
-                if closes and not inside[end]:
-                    ends.add(index)
-        return Quotable(tuple(ids), frozenset(starts), frozenset(ends))
+        return Quotable(tuple(encoded["input_ids"][:limit]), text, encoded["offset_mapping"])
