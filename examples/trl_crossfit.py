@@ -72,7 +72,7 @@ def train(model, rows, reward, tokens):
         learning_rate=2e-4,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

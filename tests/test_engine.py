@@ -17,6 +17,7 @@ from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
 from outfold.engine import gradient, tree
+from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
 
@@ -31,6 +32,15 @@ def test_log_probs_and_gradients_equal_the_reference(architecture, tmp_path):
 
 def test_every_packed_architecture_is_tested():
     assert set(ARCHITECTURES) >= tree.ARCHITECTURES
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_long_rows_in_pieces_equal_the_reference(architecture, tmp_path, monkeypatch):
+    monkeypatch.setitem(tree.CALL_COST, "cpu", 100)
+    model, blocks, found = make_model(tmp_path, architecture), Forest.blocks, []
+    monkeypatch.setattr(Forest, "blocks", lambda *given: [found.append(block) or block for block in blocks(*given)])
+    check_against_reference(model, make_engine(model), 1e-4, 1e-4, results=60)
+    assert any(block.columns is not None for block in found)
 
 
 def test_small_passes_equal_the_reference(tiny_model):

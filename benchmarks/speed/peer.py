@@ -95,7 +95,6 @@ class Peer:
         self.job, self.tokenizer = job, AutoTokenizer.from_pretrained(job.model)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         base = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.dtype)).to(job.device)
-        base.generation_config = GenerationConfig()  # the guides decide when a turn ends
         rank = EngineSettings().lora_rank
         config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=SCALE * rank, target_modules="all-linear")
         self.model = get_peft_model(base, config, autocast_adapter_dtype=False)
@@ -105,6 +104,7 @@ class Peer:
         kind, greedy = work.MusingAgent if workload == "step_low_sharing" else Agent, workload == "eval"
         agent = self.job.agent(Generator(self.model, self.tokenizer, continuous), kind)
         tasks, started = [Solve(question.text) for question in questions], clock()
+        self.model.get_base_model().generation_config = GenerationConfig()  # the guides decide when a turn ends
         self.model.eval().merge_adapter()
         groups = agent.run(
             None, tasks, rollouts=1 if greedy else work.ROLLOUTS, seeds=None if greedy else [0] * len(tasks)
@@ -124,7 +124,7 @@ class Peer:
         def rollout_func(prompts, _trainer):
             groups, seconds = sample()
             scores = [work.earned(workload, *pair) for pair in zip(questions, groups, strict=True)]
-            made.update(groups=groups, scores=scores, seconds=seconds)
+            made.update(groups=groups, scores=scores, sampled=(groups, seconds))
             traces = [episode.trace for group in groups for episode in group]
             assert len(traces) == len(prompts)
             starts, picks = [t.picks[0].position for t in traces], [{p.position for p in t.picks} for t in traces]
@@ -144,7 +144,7 @@ class Peer:
             output_dir=str(Path(self.job.folder) / "trl"),
             use_cpu=self.job.device == "cpu",
             bf16=self.job.dtype == "bfloat16",
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             beta=0.0,
             loss_type="grpo",
             num_generations=work.ROLLOUTS,
@@ -204,5 +204,6 @@ def measure(job, workloads, repeat, micro_batch, continuous):
             seconds, made = peer.step(workload, questions, micro_batch, sample)
             results[workload] = {"seconds": seconds} | work.counts(made["groups"], made["scores"])
             if workload == "step":
-                results["rollout"] = {"seconds": made["seconds"]} | work.counts(made["groups"])
+                groups, seconds = peer.rollouts(workload, questions, False) if continuous else made["sampled"]
+                results["rollout"] = {"seconds": seconds} | work.counts(groups)
     return results

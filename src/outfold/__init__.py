@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from outfold.api.exporting import export
     from outfold.api.replaying import replay
     from outfold.api.reporting import report
+    from outfold.api.serving import serve
     from outfold.api.solver import Solver, ask
     from outfold.api.training import train
     from outfold.laboratory.study import lab
@@ -36,6 +37,7 @@ __all__ = [
     "report",
     "score",
     "search",
+    "serve",
     "train",
     "verify",
 ]
@@ -50,6 +52,7 @@ _HOMES = {
     "api.exporting": ("export",),
     "api.replaying": ("replay",),
     "api.reporting": ("report",),
+    "api.serving": ("serve",),
     "api.solver": ("Solver", "ask"),
     "api.training": ("train",),
     "laboratory.study": ("lab",),

@@ -79,6 +79,8 @@ class AgentSettings(Section):
     passage_tokens: PositiveInt = 256
     turn_tokens: PositiveInt = 512
     response_tokens: int = Field(default=2560, ge=32)
+    # No user, password or query, which would be saved with the run.
+    search_url: str | None = Field(default=None, pattern=r"^https?://[^@?#\s/]+(/[^?#\s]*)?$")
 
 
 class WarmSettings(Section):

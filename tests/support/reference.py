@@ -43,7 +43,7 @@ def random_adapter(engine, seed=0, size=0.05):
     return adapter
 
 
-def sample(engine, adapter, seeds=range(9), draft=(5, 9, 21)):
+def sample(engine, adapter, seeds=range(9), draft=(5, 9, 21), results=0):
     """Three groups of three episodes, each of two turns, with a prefix that they all share."""
     random = Random(0)
     common = [random.randrange(2, 250) for _ in range(15)]
@@ -53,7 +53,7 @@ def sample(engine, adapter, seeds=range(9), draft=(5, 9, 21)):
     session = engine.session(adapter, groups, None if seeds is None else list(seeds))
     session.generate({index: Steps(CHOICES[: 2 + index // 3], draft) for index in range(9)})
     for index, trace in enumerate(traces):
-        trace.ids += common[: 4 + index % 2]
+        trace.ids += common[: 4 + index % 2] + [random.randrange(2, 250) for _ in range(results)]
     session.generate({index: Steps(CHOICES, draft) for index in range(9) if index != 4})
     return groups
 
@@ -77,9 +77,9 @@ def reference_log_probs(model, trace):
     return torch.stack(found)
 
 
-def check_against_reference(name, engine, log_prob_error, gradient_error, size=0.05):
+def check_against_reference(name, engine, log_prob_error, gradient_error, size=0.05, results=0):
     adapter = random_adapter(engine, size=size)
-    groups = sample(engine, adapter)
+    groups = sample(engine, adapter, results=results)
     weighted = [[(trace, weight) for trace, weight in zip(group, (1.0, -0.7, 0.0), strict=True)] for group in groups]
     model, loss = reference_model(name, engine, adapter), 0
     for trace, weight in (item for group in weighted for item in group):

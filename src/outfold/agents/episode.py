@@ -58,6 +58,7 @@ class Episode:
     texts: list[Quotable] = field(default_factory=list)  # theirs, as the ids shown
     titles: list[Quotable] = field(default_factory=list)
     stop: Stop | None = None
+    rank: int = 0  # of the process that sampled it
 
     @property
     def searches(self) -> list[str]:

@@ -16,8 +16,11 @@ from outfold.records import Passage
 from outfold.seeds import derive_seed
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from outfold.engine.adapter import Adapter
     from outfold.engine.engine import Engine
+    from outfold.engine.gradient import Weighted
 
 TITLE_TOKENS, QUESTION_TOKENS = 32, 1024
 Turn = FreeTurn | GuidedTurn
@@ -29,12 +32,7 @@ class Agent:
     def __init__(
         self, engine: "Engine", retriever: Retriever, settings: AgentSettings, proposer: ProposerSettings
     ) -> None:
-        self.engine, self.retriever, self.settings, self.source_tokens = (
-            engine,
-            retriever,
-            settings,
-            proposer.source_tokens,
-        )
+        self.engine, self.retriever, self.settings, self.proposer = engine, retriever, settings, proposer
         self.guided = settings.decoding == "guided"
         self.chat = Chat(engine.tokenizer, engine.end_tokens, thinking=not self.guided)
 
@@ -58,6 +56,9 @@ class Agent:
             self._play(episodes, self.engine.session(adapter, traces, draws).generate, self.retriever)
             advance(len(batch))
         return groups
+
+    def gradient(self, adapter: "Adapter", groups: Sequence[Sequence["Weighted"]]) -> tuple[float, "Tensor"] | None:
+        return self.engine.gradient(adapter, groups)
 
     def demonstrate(self, task: Task, actions: Sequence[Action], retriever: Retriever) -> Episode | None:
         """The episode in which the agent takes these actions, or None if the grammar forbids one."""
@@ -118,7 +119,7 @@ class Agent:
         ids += chat.before_user + chat.markup(prompts.instruction(task, self.guided))
         given = (task.seed,) if isinstance(task, Propose) else task.reading
         if given:
-            limit = self.source_tokens if isinstance(task, Propose) else self.settings.passage_tokens
+            limit = self.proposer.source_tokens if isinstance(task, Propose) else self.settings.passage_tokens
             self._show(episode, given, limit, self.settings.response_tokens)
         ids += self._closing(task, after_passages=bool(given))
         episode.token_limit = min(len(ids) + self.settings.response_tokens, self.engine.context_tokens or 2**31)

@@ -16,15 +16,16 @@ class Retriever(Protocol):
 
 
 def search(retriever: Retriever, requests: Sequence[Request], k: int) -> dict[Request, list[Passage]]:
-    def fetch(wanted: Sequence[Request], count: int) -> dict[Request, list[Hit]]:
-        return dict(zip(wanted, retriever.search([query for query, _ in wanted], count), strict=True))
+    def fetch(wanted: Sequence[Request], count: int) -> list[list[Passage]]:
+        results = retriever.search([query for query, _ in wanted], count)
+        return [[hit.passage for hit in hits] for _, hits in zip(wanted, results, strict=True)]
 
     found: dict[Request, list[Passage]] = {}
     for depth in DEPTHS:
         if not requests:
             break
-        results = with_retries(partial(fetch, requests, depth * k), "Search")
-        for (query, within), hits in results.items():
-            found[query, within] = [hit.passage for hit in hits if within is None or hit.passage.source in within][:k]
+        results = dict(zip(requests, with_retries(partial(fetch, requests, depth * k), "Search"), strict=True))
+        for (query, within), passages in results.items():
+            found[query, within] = [passage for passage in passages if within is None or passage.source in within][:k]
         requests = [request for request in requests if len(found[request]) < k and len(results[request]) >= depth * k]
     return found

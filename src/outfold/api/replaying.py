@@ -23,6 +23,7 @@ def replay(
     bank: int = 3000,
     judge: str | None = None,
     judge_model: str | None = None,
+    settings: dict[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """The audit's measures under each scorer, for at most `bank` of the run's admitted questions. It resumes."""
@@ -41,7 +42,7 @@ def replay(
     with opening.claimed(folder):
         if not is_run(folder):
             opening.start_run(folder, opened.config, {}, {})
-        Replay(Solver(run).agent, opened, Journal(folder), progress).play(questions, updates)
+        Replay(Solver(run, settings=settings).agent, opened, Journal(folder), progress).play(questions, updates)
     verdicts, failures = verdicts_of(read_cases(folder, references), chosen, opened.folder / "audit", progress)
     by_arm = measures.grouped(verdicts, lambda verdict: verdict.case.stage)
     return {

@@ -15,11 +15,14 @@ from outfold.engine.engine import Engine
 from outfold.errors import UserError
 from outfold.progress import Progress
 from outfold.records import Question
+from outfold.retrieval.remote import RemoteRetriever
 from outfold.runs import BASE, Run
 from outfold.runs.opening import require_same_input
 
 
 def make_agent(engine: Engine, retriever: Retriever, config: Config, decoding: str) -> Agent:
+    if config.agent.search_url:
+        retriever = RemoteRetriever(config.agent.search_url)
     return Agent(engine, retriever, config.agent.model_copy(update={"decoding": decoding}), config.proposer)
 
 
@@ -53,7 +56,10 @@ class Solver:
     ) -> None:
         self.run = Run(Path(run))
         # The device is that of this machine, not of the one that trained the run.
-        config = override(self.run.config, {"engine.device": "auto"}, settings or {})
+        config = override(self.run.config, {"engine.device": "auto", "agent.search_url": None}, settings or {})
+        # A run may come from someone else, so questions and keys go only to a URL that the caller names.
+        if (url := self.run.config.agent.search_url) and retriever is None and not config.agent.search_url:
+            raise UserError(f"{run} searched a server. To search it again, add --set agent.search_url={url}")
         if not (trial := self.run.results("trial")):
             raise UserError(f"{run} has not begun to train. Repeat its `outfold train` command to go on.")
         engine = Engine(config.model or "", config.engine)

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from outfold.agents.rollout import Agent
 from outfold.analysis.scoring import Prediction
 from outfold.analysis.suites import sample
 from outfold.api.documents import passages_of, saved_index
@@ -22,6 +23,7 @@ from outfold.runs import WARM, Journal, Run, is_run, opening
 from outfold.runs.run import INDEX
 from outfold.runs.scalars import require_tensorboard, write_scalars
 from outfold.splitting import split_for
+from outfold.training import ranks
 from outfold.training.forecast import forecast
 from outfold.training.loop import Loop
 from outfold.training.scores import Scores, as_agreement, questions_fingerprint
@@ -46,12 +48,21 @@ def train(
     """Train a search agent on `corpus`, or resume the run at `out`. Returns how it compares with where it started.
 
     `questions` train the supervised method, and otherwise only score the run. A dry run leaves `out` untouched, and
-    returns a forecast.
+    returns a forecast. Under torchrun, only the first rank returns anything.
     """
-    progress, out = progress or Progress(), Path(out)
     named = {"model": model, "method": method, "msv": msv, "seed": seed}
     overrides = {**(settings or {}), **{key: value for key, value in named.items() if value is not None}}
-    resolved = _with_model(load_config(preset, None if config is None else Path(config), overrides), out)
+    with ranks.joined():
+        if ranks.rank():
+            ranks.follow(_follower)
+            return {}
+        resolved = _with_model(load_config(preset, None if config is None else Path(config), overrides), Path(out))
+        return _train(corpus, Path(out), resolved, questions, dry_run, progress or Progress())
+
+
+def _train(
+    corpus: str | Path, out: Path, resolved: Config, questions: str | Path | None, dry_run: bool, progress: Progress
+) -> dict[str, Any]:
     if resolved.tensorboard:
         require_tensorboard()
     supervised = resolved.method == "supervised"
@@ -93,7 +104,20 @@ def _open_loop(
     progress.say(f"Model {config.model} on {engine.device.type} in {precision}.{sharing}")
     trial = journal.step("trial", 0, 0, lambda: choose_decoding(engine, config))
     progress.say(f"Decoding is {trial['decoding']}: {trial['reason']}.")
-    return Loop(make_agent(engine, journal.index, config, trial["decoding"]), journal, progress, labelled)
+    agent = make_agent(engine, journal.index, config, trial["decoding"])
+    if ranks.is_shared():
+        agent = ranks.Leader(agent, (folder.resolve(), trial["decoding"]))
+    return Loop(agent, journal, progress, labelled)
+
+
+def _follower(description: tuple[Path, str]) -> Agent:
+    folder, decoding = description
+    if not is_run(folder):
+        raise UserError(f"Rank {ranks.rank()} cannot see {folder}. Put --out on a file system that all machines share.")
+    run = Run(folder)
+    engine = Engine(run.config.model or "", run.config.engine)
+    opening.require_same_input(run, "model", engine.fingerprint)
+    return make_agent(engine, run.index, run.config, decoding)
 
 
 def _start(folder: Path, passages: Iterable[Passage], config: Config, labelled: str, progress: Progress) -> Engine:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import outfold
 from outfold.cli import summaries
-from outfold.cli.display import printable, shown
+from outfold.cli.display import Lines, printable, shown
 from outfold.config import parse_override
 from outfold.errors import Outage, UserError
 
@@ -75,13 +75,26 @@ def train(
             dry_run=dry_run,
             progress=progress,
         )
-    _print(result, as_json, summaries.forecast if dry_run else summaries.training)
+    if result:  # under torchrun, only the first rank has one
+        _print(result, as_json, summaries.forecast if dry_run else summaries.training)
 
 
 @app.command()
 def ask(run: RunFolder, question: str, at: At = None, assignments: Set = None, as_json: Json = False) -> None:
     """Answer a question, with searches and cited passages."""
     _print(outfold.ask(run, question, at=at, settings=_settings(assignments)), as_json, summaries.answer)
+
+
+@app.command()
+def serve(
+    run: RunFolder,
+    host: Annotated[str, Option(help="Any but a loopback address needs OUTFOLD_SERVE_KEY.")] = "127.0.0.1",
+    port: int = 8000,
+    at: At = None,
+    assignments: Set = None,
+) -> None:
+    """Offer the agent as an OpenAI-compatible chat endpoint, and its index as /retrieve."""
+    outfold.serve(run, host=host, port=port, at=at, settings=_settings(assignments), progress=Lines())
 
 
 @app.command("eval")
@@ -163,11 +176,14 @@ def replay(
     bank: Annotated[int, Option(help="The most questions to keep. Time grows in proportion.")] = 3000,
     judge: Judge = None,
     judge_model: JudgeModel = None,
+    assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Keep a run's questions fixed, and vary only what their scorer trained on."""
     with shown() as progress:
-        result = outfold.replay(run, bank=bank, judge=judge, judge_model=judge_model, progress=progress)
+        result = outfold.replay(
+            run, bank=bank, judge=judge, judge_model=judge_model, settings=_settings(assignments), progress=progress
+        )
     _print(result, as_json, summaries.replay)
 
 

@@ -30,6 +30,14 @@ class Update:
     dropped: bool = False
 
 
+def apply(adapter: Adapter, result: tuple[float, Tensor] | None, learning_rate: float, clip: float) -> Update:
+    """Step along what `Engine.gradient` gave."""
+    if result is None:
+        return Update(applied=False)
+    norm = adapter.step(result[1], learning_rate, clip)
+    return Update(True, result[0], norm) if norm < torch.inf else Update(applied=False, dropped=True)
+
+
 class Engine:
     def __init__(self, model_name: str, settings: EngineSettings) -> None:
         self.settings = settings
@@ -94,11 +102,7 @@ class Engine:
     def update(
         self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float
     ) -> Update:
-        result = self.gradient(adapter, groups)
-        if result is None:
-            return Update(applied=False)
-        norm = adapter.step(result[1], learning_rate, clip)
-        return Update(True, result[0], norm) if norm < torch.inf else Update(applied=False, dropped=True)
+        return apply(adapter, self.gradient(adapter, groups), learning_rate, clip)
 
     def _gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
         batches = list(micro_batches(groups, self.micro_batch_tokens, self.shares_prefixes))

@@ -7,6 +7,7 @@ that several rows need, such as one of the system prompt, is computed in its hom
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from math import isqrt
 
 import numpy as np
 
@@ -34,7 +35,8 @@ class Block:
     width: int  # columns in use
     padded: np.ndarray  # [rows, queries]: the node in each query slot
     unpadded: np.ndarray  # [nodes]: the flat query slot of each node
-    distance: np.ndarray  # [rows, queries, width]: how far back each column lies; negative if it is no ancestor
+    columns: np.ndarray | None  # those that some query sees, if many are seen by none
+    distance: np.ndarray  # [rows, queries, columns]: how far back each column lies; negative if it is no ancestor
 
 
 class Forest:
@@ -99,8 +101,16 @@ class Forest:
             del path[length:]
 
     def blocks(self, chunk: Chunk, call_cost: int) -> Iterator[Block]:
-        """Split a pass into attention calls. One more call costs as much as `call_cost` query-key pairs."""
-        rows, starts, counts = np.unique(chunk.rows, return_index=True, return_counts=True)
+        """Split a pass into attention calls. One more call costs as much as `call_cost` query-key pairs.
+
+        A long row goes in pieces, each of which skips the later columns and those of other branches.
+        """
+        _, firsts, sizes = np.unique(chunk.rows, return_index=True, return_counts=True)
+        pieces = np.maximum(sizes // (2 * isqrt(call_cost)), 1)
+        starts = np.array(
+            [first + size * at // n for first, size, n in zip(firsts, sizes, pieces, strict=True) for at in range(n)]
+        )
+        rows, counts = np.array(chunk.rows)[starts], np.diff(starts, append=len(chunk.rows))
         widths = np.maximum.reduceat(chunk.columns, starts) + 1
         sequences, positions = np.array(chunk.sequences), np.array(chunk.positions, np.int32)
         for first, last in _runs(rows.tolist(), counts.tolist(), widths.tolist(), call_cost):
@@ -113,7 +123,10 @@ class Forest:
             padded = np.full((rows[last] - rows[first] + 1, queries), nodes.start)
             padded.flat[unpadded] = np.arange(nodes.start, nodes.stop)
             distance = positions[padded][..., None] - self.depths[sequences[padded], :width]
-            yield Block(slice(int(rows[first]), int(rows[last]) + 1), nodes, width, padded, unpadded, distance)
+            seen = np.flatnonzero((distance >= 0).any(axis=(0, 1))) if first == last and queries > 16 else None
+            columns = seen if seen is not None and len(seen) < 0.85 * width else None
+            distance = distance if columns is None else distance[..., columns]
+            yield Block(slice(int(rows[first]), int(rows[last]) + 1), nodes, width, padded, unpadded, columns, distance)
 
 
 def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:
@@ -126,7 +139,7 @@ def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int
     for index in range(1, len(rows)):
         apart = cost(rows[index - 1] - rows[first] + 1, most, widest) + cost(1, queries[index], widths[index])
         most, widest = max(most, queries[index]), max(widest, widths[index])
-        if cost(rows[index] - rows[first] + 1, most, widest) > apart + call_cost:
+        if rows[index] == rows[index - 1] or cost(rows[index] - rows[first] + 1, most, widest) > apart + call_cost:
             yield first, index - 1
             first, most, widest = index, queries[index], widths[index]
     yield first, len(rows) - 1

@@ -3,6 +3,7 @@
 With advantages as weights this is the on-policy policy gradient; with equal weights, supervised learning.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,13 +24,19 @@ def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: boo
     used = 0
     for group in groups:
         for part, size in _parts(group, budget, shared):
-            if batch and used + size > budget:
+            # Such as the instructions, which a pass computes once.
+            common = _common_length(batch[0][0][0].context, part[0][0].context) if batch and shared else 0
+            if batch and used + size - common > budget:
                 yield batch
-                batch, used = [], 0
+                batch, used, common = [], 0, 0
             batch.append(part)
-            used += size
+            used += size - common
     if batch:
         yield batch
+
+
+def computed_tokens(group: Sequence[Weighted]) -> int:
+    return sum(size for _, size in _parts(group, sys.maxsize, shared=True))
 
 
 def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tuple[list[Weighted], int]]:

@@ -31,8 +31,9 @@ class _Pass:
     def __init__(self, forest: Forest, chunk: Chunk, device: torch.device) -> None:
         self.chunk, self.device = chunk, device
         self.blocks = list(forest.blocks(chunk, CALL_COST[device.type]))
-        self.padded = [self.tensor(block.padded.ravel()) for block in self.blocks]
+        self.padded = [self.tensor(block.padded.ravel() - block.nodes.start) for block in self.blocks]
         self.unpadded = [self.tensor(block.unpadded) for block in self.blocks]
+        self.columns = [None if block.columns is None else self.tensor(block.columns) for block in self.blocks]
         self.masks: dict[tuple[int, int | None], Tensor] = {}
 
     def tensor(self, indexes: Any) -> Tensor:
@@ -67,10 +68,12 @@ class _Pass:
         shared = heads // key_heads
         read = self.source(layer, key, value)
         outputs = []
-        for index, block in enumerate(self.blocks):
+        # One split, since the gradient of each separate slice would be as large as the whole.
+        parts = query.split([len(block.unpadded) for block in self.blocks])
+        for index, (block, part) in enumerate(zip(self.blocks, parts, strict=True)):
             rows, queries = block.padded.shape
             dense = rows * queries == len(block.unpadded)
-            part = query[block.nodes] if dense else query.index_select(0, self.padded[index])
+            part = part if dense else part.index_select(0, self.padded[index])
             # Heads that share a key head become extra queries of it, so its keys are read once.
             part = part.reshape(rows, queries, key_heads, shared, size).transpose(1, 2).flatten(2, 3)
             mask = self.mask(index, window, shared, query.dtype)
@@ -115,13 +118,17 @@ def tree_hidden(
     )
     forward = _Pass(forest, chunk, device)
     table = np.zeros((len(groups), forest.width), np.int64)
-    for row, nodes in enumerate(forest.row_nodes):
-        table[row, : len(nodes)] = nodes
-    columns = [forward.tensor(table[block.rows, : block.width].ravel()) for block in forward.blocks]
+    for row, held in enumerate(forest.row_nodes):
+        table[row, : len(held)] = held
+    nodes = [table[block.rows, : block.width] for block in forward.blocks]
+    gathered = [
+        forward.tensor((some if block.columns is None else some[:, block.columns]).ravel())
+        for some, block in zip(nodes, forward.blocks, strict=True)
+    ]
 
     def source(_layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
         def gather(states: Tensor, index: int, block: Block) -> Tensor:
-            return states.index_select(0, columns[index]).unflatten(0, (-1, block.width)).transpose(1, 2)
+            return states.index_select(0, gathered[index]).unflatten(0, (len(block.padded), -1)).transpose(1, 2)
 
         return lambda index, block: (gather(key, index, block), gather(value, index, block))
 
@@ -168,7 +175,13 @@ class TreeCache:
             if chunk.copies:
                 to_row, to_column, from_row, from_column = copies.T
                 store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
-            return lambda _, block: (keys[block.rows, :, : block.width], values[block.rows, :, : block.width])
+
+            def read(index: int, block: Block) -> tuple[Tensor, Tensor]:
+                both, seen = store[:, block.rows, :, : block.width], forward.columns[index]
+                both = both if seen is None else both.index_select(3, seen)
+                return both[0], both[1]
+
+            return read
 
         return forward.run(self.body, source, wanted)
 

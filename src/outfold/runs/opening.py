@@ -24,6 +24,7 @@ FREE_TO_CHANGE = (
     "rounds",
     "score_questions",
     "tensorboard",
+    "agent.search_url",
     "engine.device",
     "engine.micro_batch_tokens",
     "engine.rollout_groups",

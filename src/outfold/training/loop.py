@@ -27,7 +27,7 @@ class Loop:
         """`labelled` are the training questions of the supervised method."""
         self.agent, self.journal, self.progress, self.labelled = agent, journal, progress, labelled
         self.config = journal.config
-        self.roles = Roles(agent.engine, journal)
+        self.roles = Roles(agent, journal)
         self.steps = Steps(agent, self.roles)
         self.seeding = Seeding(journal.index, self.config, journal.folds)
         # What has been admitted, by round. Round 0 is the probe.

@@ -30,7 +30,7 @@ Part = tuple[str, Sequence[Question]]  # a role, and its questions
 class Replay:
     def __init__(self, agent: Agent, run: Run, journal: Journal, progress: Progress) -> None:
         self.run, self.journal, self.progress, self.config = run, journal, progress, journal.config
-        self.roles = Roles(agent.engine, journal)
+        self.roles = Roles(agent, journal)
         self.steps = Steps(agent, self.roles)
 
     def play(self, bank: Sequence[Question], updates: int) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from outfold.agents.rollout import Agent
 from outfold.engine.adapter import Adapter
-from outfold.engine.engine import Engine
+from outfold.engine.engine import apply
 from outfold.engine.gradient import Weighted
 from outfold.runs import BASE, WARM, Journal, Log, Row
 from outfold.seeds import derive_seed
@@ -21,8 +22,8 @@ def auxiliary(fold: int) -> str:
 class Roles:
     """A role starts from the warm start, or from the base model if there is none. Versions are named ROLE.STEP."""
 
-    def __init__(self, engine: Engine, journal: Journal) -> None:
-        self.engine, self.journal = engine, journal
+    def __init__(self, agent: Agent, journal: Journal) -> None:
+        self.agent, self.journal = agent, journal
         self.history = journal.history()
         self._adapters: dict[str, Adapter] = {}
 
@@ -31,7 +32,7 @@ class Roles:
 
     def adapter(self, role: str) -> Adapter:
         if role not in self._adapters:
-            adapter = self.engine.new_adapter(derive_seed(self.journal.config.seed, "adapter"))
+            adapter = self.agent.engine.new_adapter(derive_seed(self.journal.config.seed, "adapter"))
             if self.version(role) != BASE:
                 adapter.load(self.journal.version_path(self.version(role)), optimiser=role in self.journal.versions)
             self._adapters[role] = adapter
@@ -41,7 +42,8 @@ class Roles:
         self, role: str, groups: Sequence[Sequence[Weighted]], learning_rate: float, sources: Iterable[str | None]
     ) -> Row:
         """Take one step, which makes a new version. All `sources` count as trained on, even those with no advantage."""
-        update = self.engine.update(self.adapter(role), groups, learning_rate, self.journal.config.gradient_clip)
+        adapter = self.adapter(role)
+        update = apply(adapter, self.agent.gradient(adapter, groups), learning_rate, self.journal.config.gradient_clip)
         return self._record(role, sources) | asdict(update)
 
     def adopt(self, role: str, checkpoint: Path, sources: Iterable[str | None]) -> Row:

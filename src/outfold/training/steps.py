@@ -159,6 +159,6 @@ class Steps:
             "reward": reward,
             "solver": solver,
             "trained": trained,
-            "rank": 0,
+            "rank": answers[0].rank if answers else 0,
         }
         self.journal.log(Log.EPISODES, [place | row])

@@ -1,0 +1,1 @@
+"""A trained agent and its index, over HTTP."""
