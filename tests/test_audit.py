@@ -1,10 +1,13 @@
 import csv
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -67,14 +70,15 @@ def test_a_malformed_row_is_reported_by_line(tmp_path, line, message):
 
 @pytest.fixture
 def server():
-    """An OpenAI-compatible stand-in that gives its `statuses` in turn, and then answers 1984."""
+    """An OpenAI-compatible stand-in that gives its `statuses` in turn, and then answers 1984, or else no."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             running.seen.append((self.path, self.headers["Authorization"], body))
             status = running.statuses.pop(0) if running.statuses else 200
-            reply = {"choices": [{"message": {"content": "1984"}}]} if status == 200 else {"junk": True}
+            answer = "1984" if "1984" in body else "no"
+            reply = {"choices": [{"message": {"content": answer}}]} if status == 200 else {"junk": True}
             self.send_response(200 if status == "junk" else status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After", "0.01")
@@ -128,10 +132,28 @@ def test_a_run_is_audited_by_stage_and_left_unchanged(server, tiny_run, tmp_path
         sum(row["stage"] == "solver" and row["round"] == number for row in read_log(run, "episodes.jsonl"))
         for number in (1, 2)
     ]
-    assert all(found["false_agreement"] == found["agreement"] for found in result["rounds"])  # no label is 1984
+    assert all(found["false_agreement"] == found["agreement"] for found in result["rounds"])  # no label is "no"
     rates = [step["agreement"] for step in result["steps"] if step["round"] == 1]
     assert result["mean_over_steps"][0]["agreement"] == pytest.approx(sum(rates) / 3)
     assert "Probe agreement: warm" in summaries.audit(result)
+
+
+def test_a_real_server_answers_and_its_model_s_nonsense_resolves_nothing(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("transformers"), "serve", tiny_model, "--host=127.0.0.1", f"--port={port}"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    rows = [{"evidence": EVIDENCE}, {"evidence": EVIDENCE, "question": "Where was it built?", "label": "Oban"}]
+    with subprocess.Popen(command, env=offline, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("running on" in line for line in process.stderr)
+            log = write_log(tmp_path / "log.jsonl", rows)
+            result = outfold.audit(log, judge=f"http://127.0.0.1:{port}", judge_model=tiny_model)
+        finally:
+            process.kill()
+    assert (result["failed"], result["rounds"][0]["coverage"]) == (0, 0)
+    (cache,) = tmp_path.glob(".log.jsonl.audit/*")
+    assert list(json.loads(cache.read_text()).values()) == [[], []]
 
 
 def test_the_local_judge_with_its_real_models(tmp_path):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -13,6 +14,11 @@ class UserError(Exception):
 
 class Outage(Exception):
     """Something the run depends on has failed. No score is recorded, and the same command resumes the run."""
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or remove it.")
 
 
 def with_retries(call: Callable[[], Result], what: str, attempts: int = 3, pause: float = 0.2) -> Result:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outfold.engine.adapter import SCALE
 from outfold.engine.loading import fingerprint, load
-from outfold.errors import UserError
+from outfold.errors import UserError, require_empty
 from outfold.runs import BASE, Run
 from outfold.runs.opening import require_same_input
 
@@ -22,8 +22,7 @@ def export(run: str | Path, out: str | Path, *, merge: bool = False, at: str | N
     name = opened.checkpoint(at)
     if name == BASE:
         raise UserError("The base model has no adapter to export.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another, or remove it.")
+    require_empty(target)
     try:
         target.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=target) as scratch:

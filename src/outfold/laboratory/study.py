@@ -12,7 +12,7 @@ from joblib import Parallel, cpu_count, delayed
 from outfold.analysis.auditing.measures import MEASURES
 from outfold.analysis.statistics import estimate
 from outfold.config import Section, flatten, override
-from outfold.errors import UserError
+from outfold.errors import UserError, require_empty
 from outfold.laboratory.setting import ARMS, lab_config
 from outfold.laboratory.world import Dials
 from outfold.progress import Progress
@@ -114,9 +114,8 @@ def _require_same_study(folder: Path, design: Row) -> None:
         stored = dict(flatten(json.loads((folder / MARKER).read_bytes())))
         if changes := [f"{k} is {v!r}, but was {stored.get(k)!r}" for k, v in flatten(design) if v != stored.get(k)]:
             raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. Repeat its settings, or use a new --out.")
-    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} holds something other than a study. Choose a new or empty folder for --out.")
     else:
+        require_empty(folder)
         write_durably(folder / MARKER, json.dumps(design, indent=2).encode())
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import tantivy
 
-from outfold.errors import UserError
+from outfold.errors import UserError, require_empty
 from outfold.records import Hit, Passage
 from outfold.retrieval.terms import query_words, stemmer, words
 
@@ -60,9 +60,8 @@ class Index:
     @classmethod
     def build(cls, passages: Iterable[Passage], folder: Path) -> "Index":
         """Index `passages` beside `folder`, then rename, so that `folder` holds a whole index or nothing."""
+        require_empty(Path(folder))
         target = Path(folder).resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or remove it.")
         prefix = f".{target.name}.building-"
         partial = target.with_name(f"{prefix}{os.getpid()}")
         try:
