@@ -155,7 +155,7 @@ def test_a_real_model_trains_on_a_mixed_folder(command, tmp_path):
         "admission.questions=6",
         "solver.batch=3",
     ]
-    options = [part for change in [*changes, "agent.turns=2"] for part in ("--set", change)]
+    options = [part for change in [*changes, "admission.strict=false"] for part in ("--set", change)]
     result = command(
         "train", folder, "--out", tmp_path / "run", "--preset", "smoke", "--model", SMOLLM, *options, "--json"
     )

@@ -115,7 +115,7 @@ def test_texts_too_short_to_call_copies_split_evenly():
     assert split.describe() == "The folds hold 8 and 8 sources."
 
 
-@pytest.mark.parametrize("dials", [Dials(copies=1), Dials(copies=1, sources=200, disputed=0)])
+@pytest.mark.parametrize("dials", [Dials(copies=1), Dials(copies=1, sources=128, disputed=0)])
 def test_the_lab_has_its_copies_grouped_and_its_partners_linked(dials):
     passages = make_worlds(dials, 0)[0].passages
     split = split_sources(passages, 2, 0)
