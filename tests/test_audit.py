@@ -141,7 +141,13 @@ def test_a_run_is_audited_by_stage_and_left_unchanged(server, tiny_run, tmp_path
 def test_a_real_server_answers_and_its_model_s_nonsense_resolves_nothing(tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("transformers"), "serve", tiny_model, "--host=127.0.0.1", f"--port={port}"]
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        tiny_model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     rows = [{"evidence": EVIDENCE}, {"evidence": EVIDENCE, "question": "Where was it built?", "label": "Oban"}]
     with subprocess.Popen(command, env=offline, stderr=subprocess.PIPE, text=True) as process:

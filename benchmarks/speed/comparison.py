@@ -22,11 +22,11 @@ def _call(module, function, job, *arguments):
 
     sys.stdout = sys.stderr
     result = getattr(import_module(f".{module}", __package__), function)(job, *arguments)
+    print(module, result)
     return result, peak_memory(torch.device(job.device))
 
 
 def _apart(*call):
-    print(*call[:2], file=sys.stderr)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_call, *call).result()
 

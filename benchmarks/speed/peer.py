@@ -173,17 +173,16 @@ class Peer:
 
 
 def sweep(job):
-    """Seconds under each way to sample, and under each micro-batch, on a small step."""
-    peer, questions = Peer(job), job.draw("step", -1)[:2]
+    """Seconds under each way to sample a whole step, and under each micro-batch on two of its questions."""
+    peer, questions = Peer(job), job.draw("step", -1)
     peer.restore("step")
     peer.rollouts("eval", questions[:1], False)
-    sampled = {"batched": peer.rollouts("step", questions, False), "continuous": peer.rollouts("step", questions, True)}
+    groups, batched = peer.rollouts("step", questions, False)
+    sampling = {"batched": batched, "continuous": peer.rollouts("step", questions, True)[1]}
     sizes = [size for size in MICRO_BATCHES if (job.groups // 2 * work.ROLLOUTS) % size == 0]
-    peer.step("step", questions[:1], 5, lambda: (sampled["batched"][0][:1], 0))
-    return {
-        "sampling": {name: seconds for name, (_, seconds) in sampled.items()},
-        "micro_batch": {size: peer.step("step", questions, size, lambda: sampled["batched"])[0] for size in sizes},
-    }
+    peer.step("step", questions[:1], 5, lambda: (groups[:1], 0))
+    steps = {size: peer.step("step", questions[:2], size, lambda: (groups[:2], 0))[0] for size in sizes}
+    return {"sampling": sampling, "micro_batch": steps}
 
 
 def measure(job, workloads, repeat, micro_batch, continuous):

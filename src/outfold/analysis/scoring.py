@@ -67,7 +67,8 @@ def compare(first: Sequence[Sequence[Prediction]], second: Sequence[Sequence[Pre
             # That no answer changed does not show that none could, so allow for one.
             parts.append(replace(found, variance=found.variance or 1 / len(after) ** 2))
         gain = average(parts)
-        gains[name] = {"difference": gain.mean, "interval": gain.interval()}
+        interval = gain.interval()
+        gains[name] = {"difference": gain.mean, "interval": interval and [max(interval[0], -1), min(interval[1], 1)]}
     return gains
 
 
