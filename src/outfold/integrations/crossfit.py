@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from outfold.errors import UserError
 from outfold.exclusion import History
@@ -86,7 +86,8 @@ class CrossFit:
 
     def score(self, proposals: Sequence[Proposal], respond: Respond, *, round: int = 1, step: int = 0) -> list[float]:
         """The difficulty of each proposal, from its scorer's responses. `respond` is called once for each scorer."""
-        places, responses = defaultdict(list), {}
+        places = defaultdict(list)
+        responses: dict[int, tuple[str, list[str]]] = {}
         for place, proposal in enumerate(proposals):
             places[self.scorer_of(proposal.source)].append(place)
         for name, members in places.items():
@@ -94,7 +95,7 @@ class CrossFit:
             if len(found) != len(members) or any(isinstance(some, str) or len(some) < 2 for some in found):
                 raise UserError("`respond` must give a list of two or more responses for each question.")
             responses |= {place: (name, list(some)) for place, some in zip(members, found, strict=True)}
-        rows = [
+        rows: list[dict[str, Any]] = [
             {key: value for key, value in asdict(proposal).items() if value is not None}
             | {"solver": responses[place][0], "responses": responses[place][1], "round": round, "step": step}
             for place, proposal in enumerate(proposals)

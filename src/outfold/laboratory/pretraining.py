@@ -117,7 +117,9 @@ def pretrain(folder: Path, steps: int = STEPS) -> None:
     tokenizer = make_tokenizer()
     sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3, "num_attention_heads": 4}
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, **tokens, tie_word_embeddings=True, initializer_range=0.04))
+    model = LlamaForCausalLM(
+        LlamaConfig.from_dict(sizes | tokens | {"tie_word_embeddings": True, "initializer_range": 0.04})
+    )
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     drilled, played = drills(tokenizer, Random(0)), episodes(Engine(str(folder), lab_config().engine), Random(1))

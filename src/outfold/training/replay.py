@@ -43,7 +43,7 @@ class Replay:
         self._score("coupled", [(SOLVER, bank)])
         self._score("full_data", self._train([("auxiliary-all", bank)], updates))
         shuffled, count = Random(self.config.seed).sample(bank, len(bank)), self.config.folds.count
-        dealt = [(f"auxiliary-question-{fold}", shuffled[fold::count]) for fold in range(count)]
+        dealt: list[Part] = [(f"auxiliary-question-{fold}", shuffled[fold::count]) for fold in range(count)]
         self._score("by_question", _crossed(self._train(dealt, updates)))
         folds = self._by_source("auxiliary-source", bank)
         self._score("by_source_half", _crossed(self._train(folds, ceil(updates / 2))), excluded=True)
