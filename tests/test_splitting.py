@@ -314,3 +314,9 @@ def test_keys_and_links_change_a_fingerprint_and_not_a_passage(tmp_path):
     assert fingerprint([plain]) == sha256(b'["s", "t", "x"]').hexdigest() != fingerprint([keyed])
     (stored,) = Index.build([keyed], tmp_path / "index")
     assert (stored.keys, stored.links) == (("k",), ("l",))
+
+
+def test_one_key_typed_in_several_ways_makes_one_group():
+    keys = ["Café Ltd", "CAFE\u0301  LTD.", "Ｃafé Ltd", "Other"]
+    passages = [Passage(f"s{number}", "", "text", (key,)) for number, key in enumerate(keys)]
+    assert split_sources(passages, 2, 0).groups == [["s0", "s1", "s2"]]

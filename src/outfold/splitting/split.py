@@ -1,5 +1,6 @@
 """From passages to a split: group the sources, find their links, and deal the groups into folds."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -105,8 +106,12 @@ def _add_keys(sources: Sources, settings: CorpusSettings) -> None:
 
 
 def _sharing_keys(sources: Sources) -> Array:
+    """People type one key in several ways, and parting its sources would be a leak."""
     first: dict[str, int] = {}
-    return pairs_of((first.setdefault(key, place), place) for place, keys in sources.keys.items() for key in keys)
+    typed = ((place, unicodedata.normalize("NFKC", key)) for place, keys in sources.keys.items() for key in keys)
+    return pairs_of(
+        (first.setdefault(" ".join(key.casefold().split()).rstrip("."), place), place) for place, key in typed
+    )
 
 
 def _too_few_groups(sources: int, groups: int, count: int, copies: Array, keyed: Array) -> str:
