@@ -11,8 +11,8 @@ from outfold.cli.summaries import table
 
 from .work import cached
 
-TARGETS = {"step": 10, "step_all_live": 5, "step_low_sharing": 2, "rollout": 5, "eval": 2}
-WORKLOADS = [name for name in TARGETS if name != "rollout"]  # that is the first half of `step`
+KEYS = ("step", "step_all_live", "step_low_sharing", "rollout", "eval")
+WORKLOADS = [name for name in KEYS if name != "rollout"]  # that is the first half of `step`
 
 
 def _call(module, function, job, *arguments):
@@ -55,7 +55,7 @@ def compare(job, repeats, workloads=WORKLOADS):
 def _medians(results):
     return {
         name: {key: (fmean if key == "live" else median)([r[name][key] for r in results]) for key in results[0][name]}
-        for name in TARGETS
+        for name in KEYS
         if name in results[0]
     }
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from outfold.errors import UserError
 from outfold.exclusion import History
 from outfold.records import Passage
-from outfold.runs.journal import json_line, write_durably
+from outfold.runs.journal import write_rows
 from outfold.splitting import split_sources
 from outfold.training.rewards import difficulty, matches
 
@@ -101,5 +101,5 @@ class CrossFit:
             for place, proposal in enumerate(proposals)
         ]
         if self.log is not None:
-            write_durably(Path(self.log), b"".join(map(json_line, rows)), "ab")
+            write_rows(Path(self.log), rows, "ab")
         return [difficulty(matches(row["responses"], [row["label"]])) for row in rows]

@@ -26,8 +26,8 @@ def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
         raise Outage(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_durably(path, b"".join(map(json_line, rows)))
+def write_rows(path: Path, rows: Iterable[Row], mode: str = "wb") -> None:
+    write_durably(path, b"".join(map(json_line, rows)), mode)
 
 
 def json_line(row: Row) -> bytes:

@@ -42,15 +42,16 @@ def digest(*parts: object) -> str:
 
 def read_cases(target: Path, references: Mapping[str, str | None]) -> list[Case]:
     """Those with responses. An auxiliary solver's own training is no part of the audit."""
-    if target.is_dir():
-        known = (row | {"reference": references.get(row["question"])} for row in Run(target).rows(Log.EPISODES))
-        cases: Iterator[Case] = map(Case.model_validate, known if references else Run(target).rows(Log.EPISODES))
-    else:
-        cases = _logged(target)
+    cases = _of_run(Run(target), references) if target.is_dir() else _logged(target)
     kept = [case for case in cases if case.responses and not case.stage.startswith("auxiliary")]
     if not kept:
         raise UserError(f"{target} holds no question with responses.")
     return kept
+
+
+def _of_run(run: Run, references: Mapping[str, str | None]) -> Iterator[Case]:
+    for row in run.rows(Log.EPISODES):
+        yield Case.model_validate(row | {"reference": references.get(row["question"])} if references else row)
 
 
 def _logged(path: Path) -> Iterator[Case]:
