@@ -139,7 +139,7 @@ def test_an_encoder_that_cannot_serve_is_refused_before_indexing(name, tiny_mode
     torch.save(AutoModel.from_pretrained(name).state_dict(), pickled / "pytorch_model.bin")
     refused(str(pickled), "safetensors")
     save_file({"other": torch.zeros(1)}, pickled / "model.safetensors")
-    refused(str(pickled), "lacks weights")
+    refused(str(pickled), "lacks .* weights")
     refused(str(tmp_path / "absent"), "agent.dense_model")
     refused(tiny_model, "is a llama model")
     monkeypatch.setitem(sys.modules, "faiss", None)

@@ -45,8 +45,23 @@ def test_long_rows_in_pieces_equal_the_reference(architecture, tmp_path, monkeyp
     assert any(block.columns is not None for block in found)
 
 
-def test_small_passes_equal_the_reference(tiny_model):
-    check_against_reference(tiny_model, make_engine(tiny_model, micro_batch_tokens=7), 1e-3, 1e-3)
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_small_passes_equal_the_reference(architecture, tmp_path):
+    model = make_model(tmp_path, architecture)
+    check_against_reference(model, make_engine(model, micro_batch_tokens=7), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_5_text"])
+def test_a_plain_cache_that_grows_and_loses_rows_equals_the_reference(architecture, tmp_path):
+    model = make_model(tmp_path, architecture)
+    engine, traces = make_engine(model), [Trace([7, 8, 9]), Trace([7, 8, 9]), Trace([5, 6])]
+    adapter = random_adapter(engine)
+    guides = {index: Steps([None] * length) for index, length in enumerate((5, 90, 50))}
+    engine.session(adapter, [traces], range(3)).generate(guides)
+    reference = reference_model(model, engine, adapter)
+    for trace in traces:
+        expected = reference_log_probs(reference, trace).tolist()
+        assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +106,15 @@ def test_nothing_is_computed_twice(tiny_model):
     counts.clear()
     engine.gradient(engine.new_adapter(), [[(trace, 1.0) for trace in group] for group in groups])
     assert sum(counts) == len(prefixes)
+
+
+def test_micro_batches_compute_their_common_start_once(tiny_model):
+    engine = make_engine(tiny_model, micro_batch_tokens=40)
+    start = list(range(100, 120))
+    traces = [Trace([*start, *range(first, first + 15)], [Pick(34, None, 0.0)]) for first in (10, 30, 50)]
+    counts = count_tokens(engine)
+    engine.gradient(engine.new_adapter(), [[(trace, 1.0)] for trace in traces])
+    assert counts == [20, 14, 14, 14]
 
 
 def test_a_finished_session_frees_its_cache_without_the_collector(tiny_model):

@@ -1,8 +1,9 @@
 """One model, sampled from and trained through any number of adapters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.adapter import Adapter
-from outfold.engine.gradient import Weighted, backward, micro_batches
+from outfold.engine.gradient import HiddenStates, Weighted, backward, common_start, micro_batches
 from outfold.engine.head import Head
 from outfold.engine.loading import fingerprint, load_model
 from outfold.engine.lora import LoraTuning
@@ -126,17 +127,29 @@ class Engine:
         if not batches:
             return None
         weights = self.tuning.for_training(adapter)
-        states = tree.tree_hidden if self.shares_prefixes else plain_hidden
-        hidden_states = partial(states, self.tuning.learner.base_model, self.device)
         loss, parts = 0.0, [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-        for batch in batches:
-            self._heap.tidy()
-            loss += backward(hidden_states, self._learning_head, batch)
+        for some_loss in self._backward_passes(batches):
+            loss += some_loss
             for part, weight in zip(parts, weights, strict=True):
                 if weight.grad is not None:  # an expert that no token was routed to has none
                     part += weight.grad  # summed in float32, whatever the model's precision
                     weight.grad = None
         return loss, self.tuning.flat_gradient(adapter, parts)
+
+    def _backward_passes(self, batches: list[list[list[Weighted]]]) -> Iterator[float]:
+        """Each leaves a gradient on the weights in use, and yields its share of the loss."""
+        body = self.tuning.learner.base_model
+        has_stem = self.shares_prefixes and len(batches) > 1 and not self.tuning.in_lockstep
+        stem = tree.Stem(body, self.device, common_start(chain(*batches)) if has_stem else [])
+        hidden_states: HiddenStates = partial(plain_hidden, body, self.device)
+        if self.shares_prefixes:
+            hidden_states = partial(tree.tree_hidden, body, self.device, stem)
+        for batch in batches:
+            self._heap.tidy()
+            yield backward(hidden_states, self._learning_head, batch)
+        if stem.ids:
+            stem.backward()
+            yield 0.0
 
     @cached_property
     def _learning_head(self) -> Head:

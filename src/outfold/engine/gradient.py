@@ -9,7 +9,7 @@ importance sampling, token by token.
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ Weighted = tuple[Trace, float]
 HiddenStates = Callable[[Sequence[Sequence[Trace]]], tuple[Tensor, list[list[int]]]]
 HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the length of an episode
 MOST_IMPORTANCE = 2.0
+
+
+def common_start(groups: Iterable[Sequence[Weighted]]) -> list[int]:
+    """The ids that all traces begin with, short of the first state that a pick is drawn from."""
+    starts = [trace.ids[: trace.picks[0].position - 1] for group in groups for trace, _ in group]
+    return min(starts)[: _common_length(min(starts), max(starts))]
 
 
 def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[list[list[Weighted]]]:

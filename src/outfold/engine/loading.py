@@ -56,6 +56,17 @@ def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
         ) from error
 
 
+def load_weights(kind: Any, name: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
+    """A model of this kind. Missing weights are refused, unless their names start with one of `unused`."""
+    model, report = load(kind.from_pretrained, name, use_safetensors=True, output_loading_info=True, **options)
+    # transformers draws them at random, and only warns.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise UserError(
+            f"The checkpoint of {name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+    return model
+
+
 def load_architecture(name: str) -> Any:
     """The model's configuration. It is quick to fetch, so a wrong name is caught before any long work."""
     config = load(AutoConfig.from_pretrained, name)
@@ -71,18 +82,10 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     # These kinds of rotary embedding change with the longest position in a pass, which packing would alter.
     rope = str(getattr(config, "rope_parameters", ""))
     packs = config.model_type in tree.ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
-    model, report = load(
-        AutoModelForCausalLM.from_pretrained,
-        name,
-        dtype=choose_dtype(settings, device),
-        use_safetensors=True,
-        output_loading_info=True,
-        attn_implementation=tree.ATTENTION if packs else None,
+    attention = tree.ATTENTION if packs else None
+    model = load_weights(
+        AutoModelForCausalLM, name, dtype=choose_dtype(settings, device), attn_implementation=attention
     )
-    if missing := sorted(report["missing_keys"]):  # transformers draws them at random, and only warns
-        raise UserError(
-            f"The checkpoint of {name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        )
     if device.type == "cpu":
         keep_freed_memory()
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)

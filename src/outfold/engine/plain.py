@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicLayer
 
 from outfold.engine.trace import Trace
 
@@ -27,6 +29,33 @@ def plain_hidden(
     starts = (row * tokens.shape[1] - 1 for row in row_of)
     states = [[start + pick.position for pick in trace.picks] for trace, start in zip(traces, starts, strict=True)]
     return hidden.flatten(0, 1), states
+
+
+class _RoomyLayer(DynamicLayer):
+    """Keys and values with room to grow. The layer that it stands in for copies them all for every token."""
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        vars(self).update(vars(layer))
+        self.stores: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        assert self.keys is not None and self.values is not None
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if not self.stores or self.stores[0].shape[2] < end:
+            room = end + end // 8 + 32 - start
+            self.stores = [functional.pad(held, (0, 0, 0, room)) for held in (self.keys, self.values)]
+        for store, new in zip(self.stores, (key_states, value_states), strict=True):
+            store[:, :, start:end] = new
+        self.keys, self.values = (store[:, :, :end] for store in self.stores)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self.stores:
+            length, self.stores = self.get_seq_length(), [store.index_select(0, beam_idx) for store in self.stores]
+            self.keys, self.values = (store[:, :, :length] for store in self.stores)
+        else:
+            super().reorder_cache(beam_idx)
 
 
 class PlainCache:
@@ -57,6 +86,9 @@ class PlainCache:
             input_ids=tokens, attention_mask=self.mask, position_ids=positions, cache=self.cache, use_cache=True
         )
         self.cache = output.cache
+        for at, layer in enumerate(self.cache.layers):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                self.cache.layers[at] = _RoomyLayer(layer)
         self.held = {index: (row, len(ids)) for (index, ids), row in zip(sequences, row_of, strict=True)}
         return output.last_hidden_state[:, -1], [[row] for row in row_of]
 

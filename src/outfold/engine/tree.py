@@ -107,18 +107,60 @@ def _attention(
 AttentionInterface.register(ATTENTION, _attention)
 
 
+class Stem:
+    """The tokens that all traces of an update begin with, such as the instructions.
+
+    They are computed once. Each micro-batch reads their keys and values, and adds to those their gradient.
+    """
+
+    def __init__(self, body: nn.Module, device: torch.device, ids: list[int]) -> None:
+        self.ids = ids
+        self.states: list[Tensor] = []  # by layer, [key or value, nodes, heads, size]
+        if ids:
+            forest = Forest([0])
+            (chunk,), _ = forest.grow([(0, ids)], sys.maxsize)
+            _run_whole(body, device, forest, chunk, np.zeros(0, np.int64), self._keep)
+        self.lent = [states.detach().requires_grad_() for states in self.states]
+
+    def _keep(self, _layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.states.append(torch.stack([key, value]))
+        return key, value
+
+    def before(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.ids:
+            return key, value
+        first_keys, first_values = self.lent[layer]
+        return torch.cat([first_keys, key]), torch.cat([first_values, value])
+
+    def backward(self) -> None:
+        """Pass on the gradient that the micro-batches have left."""
+        torch.autograd.backward(self.states, [lent.grad for lent in self.lent])  # type: ignore[misc]
+
+
 def tree_hidden(
-    body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
+    body: nn.Module, device: torch.device, stem: Stem, groups: Sequence[Sequence[Trace]]
 ) -> tuple[Tensor, list[list[int]]]:
     """Final hidden states with gradient, and for each trace the state before each of its picks."""
-    traces = [trace for group in groups for trace in group]
+    traces, skipped = [trace for group in groups for trace in group], len(stem.ids)
     forest = Forest([row for row, group in enumerate(groups) for _ in group])
-    (chunk,), outputs = forest.grow(list(enumerate(trace.context for trace in traces)), sys.maxsize)
-    wanted, states = _number(
-        [[nodes[pick.position - 1] for pick in trace.picks] for trace, nodes in zip(traces, outputs, strict=True)]
-    )
+    forest.grow([(at, stem.ids) for at in range(len(traces))], sys.maxsize)
+    (chunk,), outputs = forest.grow(list(enumerate(trace.context[skipped:] for trace in traces)), sys.maxsize)
+    picked = zip(traces, outputs, strict=True)
+    wanted, states = _number([[nodes[pick.position - 1 - skipped] for pick in trace.picks] for trace, nodes in picked])
+    return _run_whole(body, device, forest, chunk, wanted, stem.before), states
+
+
+def _run_whole(
+    body: nn.Module,
+    device: torch.device,
+    forest: Forest,
+    chunk: Chunk,
+    wanted: np.ndarray,
+    of_all_nodes: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]],
+) -> Tensor:
+    """A pass with no cache. Given a layer and the chunk's keys and values, `of_all_nodes` gives the forest's."""
     forward = _Pass(forest, chunk, device)
-    table = np.zeros((len(groups), forest.width), np.int64)
+    table = np.zeros((len(forest.row_nodes), forest.width), np.int64)
     for row, held in enumerate(forest.row_nodes):
         table[row, : len(held)] = held
     nodes = [table[block.rows, : block.width] for block in forward.blocks]
@@ -127,13 +169,15 @@ def tree_hidden(
         for some, block in zip(nodes, forward.blocks, strict=True)
     ]
 
-    def source(_layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+    def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+        key, value = of_all_nodes(layer, key, value)
+
         def gather(states: Tensor, index: int, block: Block) -> Tensor:
             return states.index_select(0, gathered[index]).unflatten(0, (len(block.padded), -1)).transpose(1, 2)
 
         return lambda index, block: (gather(key, index, block), gather(value, index, block))
 
-    return forward.run(body, source, wanted), states
+    return forward.run(body, source, wanted)
 
 
 def _number(nodes: list[list[int]]) -> tuple[np.ndarray, list[list[int]]]:

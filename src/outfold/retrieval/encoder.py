@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from outfold.config import EngineSettings
 from outfold.corpus.chunking import clean
-from outfold.engine.loading import choose_device, choose_dtype, fingerprint, load
+from outfold.engine.loading import choose_device, choose_dtype, fingerprint, load, load_weights
 from outfold.errors import UserError
 from outfold.records import Passage
 
@@ -25,11 +25,7 @@ class Encoder:
         try:
             if (kind := load(AutoConfig.from_pretrained, name).model_type) not in ARCHITECTURES:
                 raise UserError(f"{name!r} is a {kind} model.")
-            model, report = load(
-                AutoModel.from_pretrained, name, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-            )
-            if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-                raise UserError(f"{name!r} lacks weights, such as {min(missing)}.")
+            model = load_weights(AutoModel, name, unused=("pooler.",), dtype=torch.float32)
             self._tokenizer = load(AutoTokenizer.from_pretrained, name)
         except UserError as error:
             raise UserError(
