@@ -70,10 +70,12 @@ def commands(run, passages, questions, folder, scale):
         "audit": (f"{len(few)} cases", [log], partial(outfold.audit, log.with_stem("again"))),
     }
     if scale == 1:
+        outfold.report(run, page := folder / "report.html")  # caches the verdicts, whose cost is the audit's
         calls |= {
             "--help": ("", [], lambda: None),
             "ask": ("the run", [run, text], partial(outfold.ask, run, text)),
             "verify": ("the run", [run], partial(outfold.verify, run)),
+            "report": ("the run, audited", [run, "--out", page], partial(outfold.report, run, page)),
             "export": ("the run", [run, "--out", folder / "a"], partial(outfold.export, run, folder / "b")),
         }
     return {name: (size, command(name, *given), seconds(call)) for name, (size, given, call) in calls.items()}

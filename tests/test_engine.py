@@ -1,6 +1,7 @@
 """The fast engine against PEFT and transformers, run one sequence at a time."""
 
 import gc
+import threading
 import weakref
 from collections import Counter
 
@@ -18,7 +19,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import gradient, tree
+from outfold.engine import gradient, lora, tree
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -71,6 +72,14 @@ def test_a_real_model_equals_the_reference(dtype, log_prob_error, gradient_error
     check_against_reference(SMOLLM, make_engine(SMOLLM, dtype=dtype), log_prob_error, gradient_error, size=0.005)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def all_ids(groups):
     return [trace.ids for group in groups for trace in group]
 
@@ -109,12 +118,26 @@ def test_nothing_is_computed_twice(tiny_model):
 
 
 def test_micro_batches_compute_their_common_start_once(tiny_model):
-    engine = make_engine(tiny_model, micro_batch_tokens=40)
+    engine = make_engine(tiny_model, micro_batch_tokens=20)
     start = list(range(100, 120))
     traces = [Trace([*start, *range(first, first + 15)], [Pick(34, None, 0.0)]) for first in (10, 30, 50)]
     counts = count_tokens(engine)
     engine.gradient(engine.new_adapter(), [[(trace, 1.0)] for trace in traces])
     assert counts == [20, 14, 14, 14]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, monkeypatch, two_threads):
+    monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
+    model = make_model(tmp_path, architecture)
+    engine, threads = make_engine(model, micro_batch_tokens=80), set()
+    engine.body.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
+    check_against_reference(model, engine, 1e-3, 1e-3)
+    assert len(threads) > 1
+    adapter, weighted = random_adapter(engine), [[(trace, 1.0) for trace in group] for group in sample(engine, None)]
+    first, *others = (engine.gradient(adapter, weighted)[1] for _ in range(4))
+    assert all(torch.equal(first, other) for other in others)
+    assert torch.get_num_threads() == 2
 
 
 def test_a_finished_session_frees_its_cache_without_the_collector(tiny_model):

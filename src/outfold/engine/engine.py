@@ -1,9 +1,8 @@
 """One model, sampled from and trained through any number of adapters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.adapter import Adapter
-from outfold.engine.gradient import HiddenStates, Weighted, backward, common_start, micro_batches
+from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches
 from outfold.engine.head import Head
+from outfold.engine.lanes import in_lanes, lane_count
 from outfold.engine.loading import fingerprint, load_model
 from outfold.engine.lora import LoraTuning
 from outfold.engine.memory import Heap, is_out_of_memory
@@ -26,7 +26,7 @@ from outfold.errors import UserError
 if TYPE_CHECKING:
     from outfold.engine.full import FullTuning
 
-IDLE_BATCH = [[(Trace([0, 0], [Pick(1, None, 0.0)]), 0.0)]]
+IDLE_BATCH = MicroBatch([[(Trace([0, 0], [Pick(1, None, 0.0)]), 0.0)]], 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,12 @@ def apply(adapter: Adapter, result: tuple[float, Tensor] | None, learning_rate: 
         return Update(applied=False)
     norm = adapter.step(result[1], learning_rate, clip)
     return Update(True, result[0], norm) if norm < torch.inf else Update(applied=False, dropped=True)
+
+
+def _add(sums: list[Tensor], gradients: Sequence[Tensor | None]) -> None:
+    for total, gradient in zip(sums, gradients, strict=True):
+        if gradient is not None:  # an expert that no token was routed to has none
+            total += gradient
 
 
 class Engine:
@@ -120,36 +126,36 @@ class Engine:
         return apply(adapter, self.gradient(adapter, groups), learning_rate, clip)
 
     def _gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
-        batches = list(micro_batches(groups, self.micro_batch_tokens, self.shares_prefixes))
+        lanes = lane_count() if self.tuning.takes_lanes else 1
+        start = common_start(groups) if self.shares_prefixes and not self.tuning.in_lockstep else []
+        budget = self.micro_batch_tokens // lanes + len(start)
+        batches = list(micro_batches(groups, budget, self.shares_prefixes))
         if self.tuning.in_lockstep:  # a sharded model needs every process in every pass
             dist.all_reduce(most := torch.tensor(len(batches)), dist.ReduceOp.MAX)
             batches += [IDLE_BATCH] * (int(most) - len(batches))
         if not batches:
             return None
-        weights = self.tuning.for_training(adapter)
-        loss, parts = 0.0, [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-        for some_loss in self._backward_passes(batches):
-            loss += some_loss
-            for part, weight in zip(parts, weights, strict=True):
-                if weight.grad is not None:  # an expert that no token was routed to has none
-                    part += weight.grad  # summed in float32, whatever the model's precision
-                    weight.grad = None
-        return loss, self.tuning.flat_gradient(adapter, parts)
+        weights, body = self.tuning.for_training(adapter), self.tuning.learner.base_model
+        stem = tree.Stem(body, self.device, start if len(batches) > 1 else [])
+        states = partial(tree.tree_hidden, stem) if self.shares_prefixes else plain_hidden
+        leaves = weights + stem.lent
 
-    def _backward_passes(self, batches: list[list[list[Weighted]]]) -> Iterator[float]:
-        """Each leaves a gradient on the weights in use, and yields its share of the loss."""
-        body = self.tuning.learner.base_model
-        has_stem = self.shares_prefixes and len(batches) > 1 and not self.tuning.in_lockstep
-        stem = tree.Stem(body, self.device, common_start(chain(*batches)) if has_stem else [])
-        hidden_states: HiddenStates = partial(plain_hidden, body, self.device)
-        if self.shares_prefixes:
-            hidden_states = partial(tree.tree_hidden, body, self.device, stem)
-        for batch in batches:
-            self._heap.tidy()
-            yield backward(hidden_states, self._learning_head, batch)
-        if stem.ids:
-            stem.backward()
-            yield 0.0
+        def learn(batch: MicroBatch) -> tuple[float, Sequence[Tensor | None]]:
+            self._heap.tidy(1 / lanes)
+            loss, picked, gradient = differentiate(
+                partial(states, body, self.device), self._learning_head, batch.groups
+            )
+            return loss, self.tuning.backward([picked], [gradient], leaves)
+
+        # Summed in float32, whatever the model's precision, and in a fixed order.
+        loss, sums = 0.0, [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves]
+        for some_loss, gradients in in_lanes(learn, batches, lanes, budget):
+            loss += some_loss
+            _add(sums, gradients)
+        sums, at_stem = sums[: len(weights)], sums[len(weights) :]
+        if at_stem:
+            _add(sums, self.tuning.backward(stem.states, at_stem, weights))
+        return loss, self.tuning.flat_gradient(adapter, sums)
 
     @cached_property
     def _learning_head(self) -> Head:

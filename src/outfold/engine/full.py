@@ -3,7 +3,7 @@
 In several processes, each samples from a whole model, and they train one more that FSDP2 shards among them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,8 @@ from outfold.engine.adapter import Adapter
 
 
 class FullTuning:
+    takes_lanes = False
+
     def __init__(self, model: Any) -> None:
         self.model, self.in_lockstep = model.requires_grad_(), dist.is_initialized()
         self.shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
@@ -42,6 +44,14 @@ class FullTuning:
         self._loaded = None
         _load(self.learner, adapter)
         return list(self.learner.parameters())
+
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], leaves: list[Tensor]) -> Sequence[Tensor | None]:
+        """The gradient at each leaf. FSDP2 and the head both leave theirs in `grad`."""
+        torch.autograd.backward(outputs, gradients)
+        found = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+        return found
 
     def flat_gradient(self, adapter: Adapter, parts: list[Tensor]) -> Tensor:
         """Zero in other processes' shards, so that the gradients of all processes add up to the whole."""

@@ -9,7 +9,8 @@ importance sampling, token by token.
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +24,18 @@ HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the 
 MOST_IMPORTANCE = 2.0
 
 
-def common_start(groups: Iterable[Sequence[Weighted]]) -> list[int]:
-    """The ids that all traces begin with, short of the first state that a pick is drawn from."""
-    starts = [trace.ids[: trace.picks[0].position - 1] for group in groups for trace, _ in group]
+class MicroBatch(NamedTuple):
+    groups: list[list[Weighted]]
+    tokens: int
+
+
+def common_start(groups: Sequence[Sequence[Weighted]]) -> list[int]:
+    """The ids that all traces with weight begin with, short of the first state that a pick is drawn from."""
+    starts = [trace.ids[: trace.picks[0].position - 1] for group in groups for trace, _ in _live(group)] or [[]]
     return min(starts)[: _common_length(min(starts), max(starts))]
 
 
-def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[list[list[Weighted]]]:
+def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[MicroBatch]:
     """Pack traces into passes of about `budget` computed tokens. A group is split only if it alone is larger."""
     batch: list[list[Weighted]] = []
     used = 0
@@ -38,22 +44,26 @@ def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: boo
             # Such as the instructions, which a pass computes once.
             common = _common_length(batch[0][0][0].context, part[0][0].context) if batch and shared else 0
             if batch and used + size - common > budget:
-                yield batch
+                yield MicroBatch(batch, used)
                 batch, used, common = [], 0, 0
             batch.append(part)
             used += size - common
     if batch:
-        yield batch
+        yield MicroBatch(batch, used)
 
 
 def computed_tokens(group: Sequence[Weighted]) -> int:
     return sum(size for _, size in _parts(group, sys.maxsize, shared=True))
 
 
+def _live(group: Sequence[Weighted]) -> list[Weighted]:
+    return [(trace, weight) for trace, weight in group if weight and trace.picks]
+
+
 def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tuple[list[Weighted], int]]:
     part: list[Weighted] = []
     size, previous = 0, list[int]()
-    for trace, weight in sorted((item for item in group if item[1] and item[0].picks), key=lambda item: item[0].ids):
+    for trace, weight in sorted(_live(group), key=lambda item: item[0].ids):
         ids = trace.context
         new = len(ids) - shared * _common_length(previous, ids)
         if part and size + new > budget and 2 * new > len(ids):
@@ -70,8 +80,8 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> float:
-    """Add one micro-batch's gradient to the weights in use. Returns its loss."""
+def differentiate(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> tuple[float, Tensor, Tensor]:
+    """One micro-batch's loss, the states that its picks were drawn from, and the loss's gradient at those."""
     hidden, states = hidden_states([[trace for trace, _ in group] for group in batch])
     targets: dict[tuple[int, Choice | None], list[tuple[int, float, float]]] = defaultdict(list)
     for (trace, weight), nodes in zip((item for group in batch for item in group), states, strict=True):
@@ -95,5 +105,4 @@ def backward(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]
         assert inputs.grad is not None
         gradients.append(inputs.grad)
         loss += part_loss.item()
-    picked.backward(torch.cat(gradients))
-    return loss
+    return loss, picked, torch.cat(gradients)

@@ -86,6 +86,8 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     model = load_weights(
         AutoModelForCausalLM, name, dtype=choose_dtype(settings, device), attn_implementation=attention
     )
+    if packs:
+        tree.prepare(model.base_model)
     if device.type == "cpu":
         keep_freed_memory()
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)

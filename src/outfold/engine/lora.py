@@ -1,7 +1,7 @@
 """Tuning by LoRA: one frozen model, into whose linear layers any adapter is put."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from outfold.engine.linear import Matrix, wrap_linear_layers
 
 MERGED_WEIGHTS = 500_000_000  # the most of which sampling holds a second copy
 
+LANE_WEIGHTS = 20_000_000  # a smaller model's pass is mostly Python, which threads only slow down
+
 
 class LoraTuning:
     in_lockstep = False
@@ -22,6 +24,7 @@ class LoraTuning:
         self.device, self.dtype = model.device, model.dtype
         self.layers = wrap_linear_layers(model, model.base_model)
         size = sum(layer.in_features * layer.out_features for layer in self.layers.values())
+        self.takes_lanes = self.device.type == "cpu" and size >= LANE_WEIGHTS
         # In 16 bits, rounding the sum would lose a small update.
         self.merges = self.dtype == torch.float32 and size <= MERGED_WEIGHTS
 
@@ -53,6 +56,10 @@ class LoraTuning:
         weights = [weight.requires_grad_() for weight in self._working_copy(adapter)]
         self._use(weights)
         return weights
+
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], leaves: list[Tensor]) -> Sequence[Tensor | None]:
+        """The gradient at each leaf. It stores nothing, so that passes can run side by side."""
+        return torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
 
     def flat_gradient(self, _adapter: Adapter, parts: list[Tensor]) -> Tensor:
         for up in parts[1::2]:

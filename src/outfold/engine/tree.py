@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -24,6 +25,22 @@ UNFUSED_WIDTH = 768
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
 
+_PASS: ContextVar["_Pass"] = ContextVar("pass")  # the one that this thread is running
+
+
+def prepare(body: Any) -> None:
+    """Nodes whose final state is not wanted only lend keys and values, so they skip the last MLP."""
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].index_select(1, _PASS.get().wanted)
+
+    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        current = _PASS.get()
+        return output.new_zeros(1, len(current.chunk.tokens), output.shape[2]).index_copy(1, current.wanted, output)
+
+    body.layers[-1].mlp.register_forward_pre_hook(narrow)
+    body.layers[-1].mlp.register_forward_hook(widen)
+
 
 class _Pass:
     """One forward pass over a chunk. Masks and indexes are built once and serve every layer."""
@@ -40,19 +57,16 @@ class _Pass:
         return torch.as_tensor(np.asarray(indexes), device=self.device)
 
     def run(self, body: Any, source: KeyValueSource, wanted: np.ndarray) -> Tensor:
-        """The final states of the `wanted` nodes. The others only lend keys and values, so they skip the last MLP."""
-        self.source = source
+        """The final states of the `wanted` nodes."""
+        self.source, self.wanted = source, self.tensor(wanted)
         tokens, positions = self.tensor(self.chunk.tokens)[None], self.tensor(self.chunk.positions)[None]
-        mlp, kept = body.layers[-1].mlp, self.tensor(wanted)
-        with (
-            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, kept)),
-            mlp.register_forward_hook(
-                lambda _, __, output: output.new_zeros(*tokens.shape, output.shape[2]).index_copy(1, kept, output)
-            ),
-        ):
-            hidden = body(input_ids=tokens, position_ids=positions, use_cache=False, tree_pass=self).last_hidden_state
-        del self.source  # it refers back to this pass, and the cycle would keep a finished session's cache alive
-        return hidden[0].index_select(0, kept)
+        earlier = _PASS.set(self)
+        try:
+            hidden = body(input_ids=tokens, position_ids=positions, use_cache=False).last_hidden_state
+        finally:
+            _PASS.reset(earlier)
+            del self.source  # it refers back to this pass, and the cycle would keep a finished session's cache alive
+        return hidden[0].index_select(0, self.wanted)
 
     def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:
         if (index, window) not in self.masks:
@@ -91,17 +105,9 @@ def _softmax_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, 
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    tree_pass: _Pass,
-    scaling: float,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    return tree_pass.attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window")), None
+    return _PASS.get().attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window")), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
@@ -110,7 +116,8 @@ AttentionInterface.register(ATTENTION, _attention)
 class Stem:
     """The tokens that all traces of an update begin with, such as the instructions.
 
-    They are computed once. Each micro-batch reads their keys and values, and adds to those their gradient.
+    They are computed once. Micro-batches read `lent`, a copy of their keys and values, whose summed gradient is then
+    passed on through `states`.
     """
 
     def __init__(self, body: nn.Module, device: torch.device, ids: list[int]) -> None:
@@ -132,13 +139,9 @@ class Stem:
         first_keys, first_values = self.lent[layer]
         return torch.cat([first_keys, key]), torch.cat([first_values, value])
 
-    def backward(self) -> None:
-        """Pass on the gradient that the micro-batches have left."""
-        torch.autograd.backward(self.states, [lent.grad for lent in self.lent])  # type: ignore[misc]
-
 
 def tree_hidden(
-    body: nn.Module, device: torch.device, stem: Stem, groups: Sequence[Sequence[Trace]]
+    stem: Stem, body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
 ) -> tuple[Tensor, list[list[int]]]:
     """Final hidden states with gradient, and for each trace the state before each of its picks."""
     traces, skipped = [trace for group in groups for trace in group], len(stem.ids)
