@@ -65,7 +65,7 @@ def test_pretraining_makes_a_model_like_the_one_shipped(tmp_path):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("lab")
-    return out, outfold.lab(out, seeds="0-1", replay=True, settings=SMALL)
+    return out, outfold.lab(out, seeds=[0], replay=True, settings=SMALL)
 
 
 def test_a_study_reports_every_arm(study):
@@ -73,6 +73,12 @@ def test_a_study_reports_every_arm(study):
     assert list(result["arms"]) == ["supervised", "coupled", "msv", "crossfit", "msv+crossfit", "default"]
     assert len({arm["heldout"][0]["em"] for arm in result["arms"].values()}) == 1  # one base model
     assert 0.2 < result["arms"]["coupled"]["heldout"][0]["em"] < 0.95  # it has learned, and has more to learn
+    assert "msv+crossfit against coupled" in summaries.study(json.loads(json.dumps(result)))
+
+
+def test_a_study_gives_means_and_paired_gaps_over_seeds(study):
+    out = study[0]
+    result = outfold.lab(out, arms="coupled,crossfit", seeds="0-1", settings=SMALL)
     each = [outfold.audit(out / f"seed-{seed}" / "crossfit")["rounds"][1]["false_agreement"] for seed in (0, 1)]
     assert result["arms"]["crossfit"]["rounds"][1]["false_agreement"] == pytest.approx(sum(each) / 2)
     for found in result["arms"]["coupled"]["rounds"]:
@@ -82,7 +88,7 @@ def test_a_study_reports_every_arm(study):
     pair = next(pair for pair in result["comparisons"] if (pair["from"], pair["to"]) == ("coupled", "crossfit"))
     gap = result["arms"]["crossfit"]["heldout_em"] - result["arms"]["coupled"]["heldout_em"]
     assert pair["heldout_em"] == pytest.approx(gap)
-    assert "msv+crossfit against coupled" in summaries.study(json.loads(json.dumps(result)))
+    assert "crossfit against coupled" in summaries.study(json.loads(json.dumps(result)))
 
 
 def test_a_shared_round_gives_what_a_run_of_its_own_would(study, tmp_path):

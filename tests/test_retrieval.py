@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from random import Random
 
 import pytest
 from hypothesis import example, given
@@ -90,8 +91,29 @@ def test_ties_keep_corpus_order_across_segments(tmp_path, monkeypatch):
 def test_threads_and_repeated_queries_change_no_result(index, monkeypatch):
     queries = ["zebra", "crowns 308", "", "Zebra?", "absent", "second zebra"] * 20
     alone = [index.search([query], 2)[0] for query in queries]
-    monkeypatch.setattr(index_module, "THREADED_PASSAGES", 0)
+    monkeypatch.setattr(index_module, "LARGE_PASSAGES", 0)
     assert index.search(queries, 2) == alone
+
+
+def test_the_short_cut_through_rare_terms_changes_no_result(tmp_path, monkeypatch):
+    random, vocabulary = Random(0), [f"w{rank}" for rank in range(600)]
+
+    def text(length):
+        return " ".join(random.choices(vocabulary, [1 / rank for rank in range(1, 601)], k=length))
+
+    # Passages that repeat one common word score near the most that it can give.
+    texts = [text(random.randint(1, 40)) for _ in range(1500)] + [f"{word} " * 9 for word in vocabulary[:60]]
+    index = Index.build([Passage(str(at), "", each) for at, each in enumerate(texts)], tmp_path / "index")
+    queries, short_cut, outcomes = [text(4) for _ in range(400)], Index._search_by_rare_terms, []
+    expected = index.search(queries, 3)
+    monkeypatch.setattr(index_module, "LARGE_PASSAGES", 0)
+    monkeypatch.setattr(
+        Index, "_search_by_rare_terms", lambda *given: outcomes.append(found := short_cut(*given)) or found
+    )
+    for found, wanted in zip(index.search(queries, 3), expected, strict=True):
+        assert [hit.passage for hit in found] == [hit.passage for hit in wanted]
+        assert [hit.score for hit in found] == pytest.approx([hit.score for hit in wanted], abs=2e-4)
+    assert 20 < outcomes.count(None) < len(outcomes) - 20
 
 
 def test_an_index_is_read_in_order_across_blocks(index, monkeypatch):

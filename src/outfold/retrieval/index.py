@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,9 @@ VECTORS = "vectors"
 WRITER_BYTES = 256_000_000
 SCORE_DECIMALS = 4  # the order of a float sum depends on how the index is cut into segments
 READ_PASSAGES = 4096
-THREADED_PASSAGES = 50_000  # in a smaller index, a search is mostly Python, which threads only slow down
+LARGE_PASSAGES = 50_000  # in a smaller index, a search is mostly Python, so threads and short cuts only slow it down
+COMMON_SHARE = 0.03  # of the passages, that hold a common term
+BM25_K1 = 1.2  # fixed in tantivy
 
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -130,16 +133,32 @@ class Index:
         terms = [tuple(sorted(set(self._stemmer.analyze(" ".join(query_words(query)))))) for query in queries]
         distinct = list(dict.fromkeys(terms))
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # tantivy lets go of the interpreter while it searches
-            apply = pool.map if len(self) >= THREADED_PASSAGES else map
+            apply = pool.map if len(self) >= LARGE_PASSAGES else map
             found = dict(zip(distinct, apply(self._search, distinct, repeat(min(k, len(self)))), strict=True))
         return [list(found[each]) for each in terms]
 
     def _search(self, terms: Sequence[str], k: int) -> list[Hit]:
         if not terms or k < 1:
             return []
-        query = tantivy.Query.boolean_query(
-            [(tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "terms", term, "freq")) for term in terms]
-        )
+        if len(self) >= LARGE_PASSAGES and (hits := self._search_by_rare_terms(terms, k)):
+            return hits
+        return self._best(tantivy.Query.boolean_query(self._any_of(terms)), k)
+
+    def _search_by_rare_terms(self, terms: Sequence[str], k: int) -> list[Hit] | None:
+        """Visits only passages that hold a rare term. None unless common terms alone could not score as high."""
+        holders = {term: self._searcher.doc_freq("terms", term) for term in terms}
+        common = [term for term in terms if holders[term] > COMMON_SHARE * len(self)]
+        if not 0 < len(common) < len(terms):
+            return None
+        rare = tantivy.Query.boolean_query(self._any_of(term for term in terms if term not in common))
+        hits = self._best(tantivy.Query.boolean_query([(tantivy.Occur.Must, rare), *self._any_of(common)]), k)
+        ceiling = sum((BM25_K1 + 1) * math.log((len(self) + 1) / (holders[term] + 0.5)) for term in common)
+        return hits if len(hits) == k and hits[-1].score > ceiling else None
+
+    def _any_of(self, terms: Iterable[str]) -> list[tuple[tantivy.Occur, tantivy.Query]]:
+        return [(tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "terms", term, "freq")) for term in terms]
+
+    def _best(self, query: tantivy.Query, k: int) -> list[Hit]:
         # Tantivy breaks ties by segment, which differs between builds, so fetch all that tie for the last place.
         limit = k + 8
         while True:
