@@ -129,6 +129,7 @@ def test_micro_batches_compute_their_common_start_once(tiny_model):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, monkeypatch, two_threads):
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
+    monkeypatch.setattr(tree, "LANE_TOKENS", 2)
     model = make_model(tmp_path, architecture)
     engine, threads = make_engine(model, micro_batch_tokens=80), set()
     engine.body.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
@@ -137,6 +138,21 @@ def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, mo
     adapter, weighted = random_adapter(engine), [[(trace, 1.0) for trace in group] for group in sample(engine, None)]
     first, *others = (engine.gradient(adapter, weighted)[1] for _ in range(4))
     assert all(torch.equal(first, other) for other in others)
+    assert torch.get_num_threads() == 2
+
+
+def test_a_lane_that_fails_ends_the_others(tiny_model, monkeypatch, two_threads):
+    monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
+    monkeypatch.setattr(tree, "LANE_TOKENS", 2)
+    engine = make_engine(tiny_model, micro_batch_tokens=16)
+
+    def fail_the_first(_, inputs):
+        if inputs[0][0, 0] == 7:
+            raise torch.OutOfMemoryError
+
+    engine.body.get_input_embeddings().register_forward_pre_hook(fail_the_first)
+    with pytest.raises(UserError, match=r"engine\.rollout_groups"):
+        engine.session(None, [[Trace(list(range(7, 70)))]], None).generate({0: Steps([None])})
     assert torch.get_num_threads() == 2
 
 

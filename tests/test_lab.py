@@ -69,7 +69,7 @@ def study(tmp_path_factory):
 
 
 def test_a_study_reports_every_arm(study):
-    out, result = study
+    result = study[1]
     assert list(result["arms"]) == ["supervised", "coupled", "msv", "crossfit", "msv+crossfit", "default"]
     assert len({arm["heldout"][0]["em"] for arm in result["arms"].values()}) == 1  # one base model
     assert 0.2 < result["arms"]["coupled"]["heldout"][0]["em"] < 0.95  # it has learned, and has more to learn

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.adapter import Adapter
-from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches
+from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches, pair_off
 from outfold.engine.head import Head
-from outfold.engine.lanes import in_lanes, lane_count
+from outfold.engine.lanes import in_lanes
 from outfold.engine.loading import fingerprint, load_model
 from outfold.engine.lora import LoraTuning
 from outfold.engine.memory import Heap, is_out_of_memory
@@ -78,6 +79,10 @@ class Engine:
         self.head = Head(model, self._prose_tokens)
         self.micro_batch_tokens = settings.micro_batch_tokens
 
+    @property
+    def _lanes(self) -> int:
+        return 2 if self.tuning.takes_lanes and torch.get_num_threads() % 2 == 0 else 1
+
     def _prose_tokens(self) -> list[int]:
         added = self.tokenizer.added_tokens_decoder
         pieces = self.tokenizer.batch_decode(
@@ -99,7 +104,7 @@ class Engine:
         cache: tree.TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            cache = tree.TreeCache(self.body, self.device, rows, self.micro_batch_tokens)
+            cache = tree.TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes)
         else:
             cache = PlainCache(self.body, self.device)
         traces = [trace for group in groups for trace in group]
@@ -126,7 +131,7 @@ class Engine:
         return apply(adapter, self.gradient(adapter, groups), learning_rate, clip)
 
     def _gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
-        lanes = lane_count() if self.tuning.takes_lanes else 1
+        lanes = self._lanes
         start = common_start(groups) if self.shares_prefixes and not self.tuning.in_lockstep else []
         budget = self.micro_batch_tokens // lanes + len(start)
         batches = list(micro_batches(groups, budget, self.shares_prefixes))
@@ -149,7 +154,8 @@ class Engine:
 
         # Summed in float32, whatever the model's precision, and in a fixed order.
         loss, sums = 0.0, [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves]
-        for some_loss, gradients in in_lanes(learn, batches, lanes, budget):
+        alone, paired = pair_off(batches, lanes, budget)
+        for some_loss, gradients in chain(map(learn, alone), in_lanes(learn, paired, lanes)):
             loss += some_loss
             _add(sums, gradients)
         sums, at_stem = sums[: len(weights)], sums[len(weights) :]

@@ -23,7 +23,15 @@ class Chunk:
     sequences: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     columns: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int, int, int]] = field(default_factory=list)  # to row, to column, from row, from column
+    # The last node before the copy, then: to row, to column, from row, from column.
+    copies: list[tuple[int, int, int, int, int]] = field(default_factory=list)
+
+    def part(self, start: int, end: int) -> "Chunk":
+        """Some of the nodes, as a pass of their own. It needs the keys and values of those before it."""
+        lists = (self.tokens, self.positions, self.sequences, self.rows, self.columns)
+        tokens, positions, sequences, rows, columns = (each[start:end] for each in lists)
+        copies = [copy for copy in self.copies if start <= copy[0] < end]
+        return Chunk(tokens, positions, sequences, rows, columns, copies)
 
 
 @dataclass(slots=True)
@@ -52,26 +60,24 @@ class Forest:
     def width(self) -> int:
         return max(map(len, self.row_nodes))
 
-    def grow(self, feeds: Sequence[tuple[int, list[int]]], chunk_tokens: int) -> tuple[list[Chunk], list[list[int]]]:
+    def grow(self, feeds: Sequence[tuple[int, list[int]]]) -> tuple[Chunk, list[list[int]]]:
         """Extend sequences, given in order, by their tokens.
 
-        Returns the passes to run and, for each token fed, the index of its node among the passes' outputs.
+        Returns the new nodes and, for each token fed, the index of its node among them.
         """
         first_node = len(self.homes)
         children: dict[tuple[int, int], int] = {}
         placed: dict[tuple[int, int], int] = {}
-        chunks, outputs = [Chunk()], []
+        chunk, outputs = Chunk(), []
         for sequence, tokens in feeds:
             row, path = self.rows[sequence], self.paths[sequence]
-            row_nodes, chunk = self.row_nodes[row], chunks[-1]
+            row_nodes = self.row_nodes[row]
             node = row_nodes[path[-1]] if path else -1
             nodes = []
             for token in tokens:
                 node = children.setdefault((node, token), len(self.homes))
                 column = placed.setdefault((row, node), len(row_nodes))
                 if node == len(self.homes):
-                    if len(chunk.tokens) >= chunk_tokens:
-                        chunks.append(chunk := Chunk())
                     self.homes.append((row, column))
                     chunk.tokens.append(token)
                     chunk.positions.append(len(path))
@@ -79,7 +85,7 @@ class Forest:
                     chunk.rows.append(row)
                     chunk.columns.append(column)
                 elif column == len(row_nodes):
-                    chunk.copies.append((row, column, *self.homes[node]))
+                    chunk.copies.append((len(chunk.tokens) - 1, row, column, *self.homes[node]))
                 if column == len(row_nodes):
                     row_nodes.append(node)
                 path.append(column)
@@ -91,7 +97,7 @@ class Forest:
             path = self.paths[sequence]
             start = len(path) - len(tokens)
             self.depths[sequence, path[start:]] = range(start, len(path))
-        return chunks, outputs
+        return chunk, outputs
 
     def rewind(self, sequence: int, length: int) -> None:
         """Forget a sequence's tokens past `length`."""

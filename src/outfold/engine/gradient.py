@@ -22,6 +22,7 @@ Weighted = tuple[Trace, float]
 HiddenStates = Callable[[Sequence[Sequence[Trace]]], tuple[Tensor, list[list[int]]]]
 HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the length of an episode
 MOST_IMPORTANCE = 2.0
+OVERSIZE = 1.25  # of a lane's budget of tokens
 
 
 class MicroBatch(NamedTuple):
@@ -50,6 +51,14 @@ def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: boo
             used += size - common
     if batch:
         yield MicroBatch(batch, used)
+
+
+def pair_off(batches: list[MicroBatch], lanes: int, budget: int) -> tuple[list[MicroBatch], list[MicroBatch]]:
+    """Those that run alone, being too large to share the memory or the odd one out, and those that fill the lanes."""
+    ordered = sorted(batches, key=lambda batch: -batch.tokens)
+    alone = sum(batch.tokens > OVERSIZE * budget for batch in ordered)
+    alone += (len(ordered) - alone) % lanes
+    return ordered[:alone], ordered[alone:]
 
 
 def computed_tokens(group: Sequence[Weighted]) -> int:

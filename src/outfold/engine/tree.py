@@ -1,9 +1,10 @@
 """Runs a transformers model over a prefix tree, through its pluggable attention function."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from math import ceil
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.lanes import in_lanes
 from outfold.engine.trace import Trace
 
 ATTENTION = "outfold_tree"
@@ -21,6 +23,7 @@ ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gem
 CALL_COST = {"cpu": 3_000, "cuda": 300_000}
 # On a CPU in bfloat16, two products beat the fused kernel twofold. They keep every score, so only short rows use them.
 UNFUSED_WIDTH = 768
+LANE_TOKENS = 128  # a shorter pass mostly reads the weights, which every lane would do again
 
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
@@ -125,7 +128,7 @@ class Stem:
         self.states: list[Tensor] = []  # by layer, [key or value, nodes, heads, size]
         if ids:
             forest = Forest([0])
-            (chunk,), _ = forest.grow([(0, ids)], sys.maxsize)
+            chunk, _ = forest.grow([(0, ids)])
             _run_whole(body, device, forest, chunk, np.zeros(0, np.int64), self._keep)
         self.lent = [states.detach().requires_grad_() for states in self.states]
 
@@ -146,8 +149,8 @@ def tree_hidden(
     """Final hidden states with gradient, and for each trace the state before each of its picks."""
     traces, skipped = [trace for group in groups for trace in group], len(stem.ids)
     forest = Forest([row for row, group in enumerate(groups) for _ in group])
-    forest.grow([(at, stem.ids) for at in range(len(traces))], sys.maxsize)
-    (chunk,), outputs = forest.grow(list(enumerate(trace.context[skipped:] for trace in traces)), sys.maxsize)
+    forest.grow([(at, stem.ids) for at in range(len(traces))])
+    chunk, outputs = forest.grow(list(enumerate(trace.context[skipped:] for trace in traces)))
     picked = zip(traces, outputs, strict=True)
     wanted, states = _number([[nodes[pick.position - 1 - skipped] for pick in trace.picks] for trace, nodes in picked])
     return _run_whole(body, device, forest, chunk, wanted, stem.before), states
@@ -194,35 +197,52 @@ class TreeCache:
 
     takes_chunks = True
 
-    def __init__(self, body: nn.Module, device: torch.device, rows: Sequence[int], chunk_tokens: int) -> None:
-        self.body, self.device, self.chunk_tokens = body, device, chunk_tokens
+    def __init__(self, body: Any, device: torch.device, rows: Sequence[int], chunk_tokens: int, lanes: int) -> None:
+        self.body, self.device, self.chunk_tokens, self.lanes = body, device, chunk_tokens, lanes
         self.forest = Forest(rows)
         self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
 
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
         feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
-        chunks, outputs = self.forest.grow(feeds, self.chunk_tokens)
+        chunk, outputs = self.forest.grow(feeds)
         wanted, states = _number([nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)])
-        bounds = pairwise(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
-        parts = [wanted[(first <= wanted) & (wanted < last)] - first for first, last in bounds]
-        return torch.cat([self._run(chunk, part) for chunk, part in zip(chunks, parts, strict=True)]), states
+        size = len(chunk.tokens)
+        lanes = self.lanes if min(size, self.chunk_tokens) >= self.lanes * LANE_TOKENS else 1
+        passes = lanes * ceil(size / self.chunk_tokens)
+        bounds = list(pairwise(size * at // passes for at in range(passes + 1)))
+        # A pass reads the keys of those before it, so it enters a layer only when the last has stored its own there.
+        layers = len(self.body.layers)
+        stored = [Semaphore(layers), *(Semaphore(0) for _ in bounds)]
+
+        @torch.no_grad()
+        def run(at: int) -> Tensor:
+            start, end = bounds[at]
+            try:
+                some = wanted[(start <= wanted) & (wanted < end)] - start
+                return self._run(chunk.part(start, end), some, stored[at], stored[at + 1])
+            finally:
+                stored[at + 1].release(layers)  # so that a failure leaves none waiting
+
+        return torch.cat(list(in_lanes(run, range(passes), lanes))), states
 
     def rewind(self, sequence: int, length: int) -> None:
         self.forest.rewind(sequence, length)
 
-    def _run(self, chunk: Chunk, wanted: np.ndarray) -> Tensor:
+    def _run(self, chunk: Chunk, wanted: np.ndarray, before: Semaphore, after: Semaphore) -> Tensor:
         forward = _Pass(self.forest, chunk, self.device)
         rows, columns, copies = forward.tensor(chunk.rows), forward.tensor(chunk.columns), forward.tensor(chunk.copies)
         width = self.forest.width
 
         def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+            before.acquire()
             store = self._store(layer, key, width)
             keys, values = store
             keys[rows, :, columns], values[rows, :, columns] = key, value
             if chunk.copies:
-                to_row, to_column, from_row, from_column = copies.T
+                _, to_row, to_column, from_row, from_column = copies.T
                 store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
+            after.release()
 
             def read(index: int, block: Block) -> tuple[Tensor, Tensor]:
                 both, seen = store[:, block.rows, :, : block.width], forward.columns[index]
