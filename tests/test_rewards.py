@@ -3,7 +3,7 @@ import pytest
 from outfold.agents.episode import Action, Episode, Propose, Stop
 from outfold.records import Passage, Question
 from outfold.training import rewards
-from outfold.training.admission import Verdict, confirmed, diversity, screen, tally, verify_labels
+from outfold.training.admission import Verdict, confirmed, diversity, screen, settle_labels, tally, verify_labels
 from outfold.training.batches import batch_of
 
 SEED = Passage("s", "Ferry", "The Kittiwake was built in 1984 by one two three four five six. 渡轮建于上海。")
@@ -87,6 +87,25 @@ def test_msv(reading, searching, verdict, label):
     )
     assert malformed.verdict is Verdict.MALFORMED
     assert (checked.verdict, checked.question.answers) == (verdict, (label,))
+
+
+@pytest.mark.parametrize(
+    ("label", "readings", "settled"),
+    [
+        ("one two", ["one two three", "One two three.", "one two", "one two"], "one two three"),
+        ("one two", ["one two three", "one two", "six", "six"], "one two"),
+        ("one two three", ["two"] * 4, "one two three"),
+        ("one two", ["one two", "six", "", ""], None),
+        ("one two", ["one two three four five six"] * 4, None),
+        ("The Kittiwake was", ["was"] * 4, None),
+    ],
+)
+def test_readings_confirm_a_label_and_complete_half_of_one(label, readings, settled):
+    candidates = screen([proposal("Who built it?", ""), proposal("Who was the builder?", label)], [], strict=True)
+    malformed, checked = settle_labels(candidates, lambda tasks, _: [readings] * len(tasks), 4, 2)
+    assert malformed.verdict is Verdict.MALFORMED
+    assert checked.verdict is (Verdict.ADMITTED if settled else Verdict.UNCONFIRMED)
+    assert checked.question.answers == (settled or label,)
 
 
 def test_readings_confirm_a_label_in_two_orders_and_stop_once_that_is_settled():

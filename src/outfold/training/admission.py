@@ -132,6 +132,28 @@ def confirmed(questions: Sequence[Question], answer: Answer, readings: int, need
     return [count >= needed for count in agreed]
 
 
+def settle_labels(candidates: Sequence[Candidate], answer: Answer, readings: int, needed: int) -> list[Candidate]:
+    """Admit a label only if `needed` readings of its evidence contain it or are part of it.
+
+    A longer form that `needed` readings give replaces it. A small proposer often quotes half of an answer, such as a
+    date without its year, and a solver that trains on those learns to stop early.
+    """
+    result = list(candidates)
+    for place, found in _readings(candidates, answer, readings).items():
+        question = candidates[place].question
+        label = question.answers[0]
+        most = max(LABEL_WORDS, word_count(label))
+        usable = (text for text in found if word_count(text) <= most and not contains(question.text, text))
+        near = [text for text in usable if compatible(text, label)]
+        if len(near) < needed:
+            result[place] = Candidate(question, Verdict.UNCONFIRMED)
+        else:
+            forms = [label, *(text for text in near if sum(matches(near, [text])) >= needed)]
+            longest = max(forms, key=lambda text: len(answer_key(text)))
+            result[place] = Candidate(replace(question, answers=(longest,)), Verdict.ADMITTED)
+    return result
+
+
 def verify_labels(candidates: Sequence[Candidate], answer: Answer) -> list[Candidate]:
     """MSV: keep a question if the majorities with and without its evidence are compatible, and relabel it."""
     result = list(candidates)

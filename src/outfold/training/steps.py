@@ -12,7 +12,16 @@ from outfold.records import Question
 from outfold.runs import Log, Row
 from outfold.seeds import derive_seed
 from outfold.training import rewards
-from outfold.training.admission import Answer, Candidate, Verdict, as_question, confirmed, fault, screen, verify_labels
+from outfold.training.admission import (
+    Answer,
+    Candidate,
+    as_question,
+    confirmed,
+    fault,
+    screen,
+    settle_labels,
+    verify_labels,
+)
 from outfold.training.roles import PROPOSER, SOLVER, Roles
 
 
@@ -67,10 +76,9 @@ class Steps:
 
         best = [max(group, key=merit) for group in self._sample(PROPOSER, tasks, settings.candidates, place)]
         candidates = screen(best, known, strict=settings.strict)
-        if self.agent.guided:
-            passed = {at: c.question for at, c in enumerate(candidates) if c.verdict is Verdict.ADMITTED}
-            for at in self._unconfirmed(place, passed):
-                candidates[at] = Candidate(passed[at], Verdict.UNCONFIRMED)
+        if self.agent.guided and settings.readings:
+            reader = self.answerer(PROPOSER, place, "confirm")
+            candidates = settle_labels(candidates, reader, settings.readings, settings.confirmations)
         if msv:
             candidates = verify_labels(candidates, self.answerer(SOLVER, place, "msv"))
         self.journal.log(Log.PROPOSALS, (place | candidate.row() for candidate in candidates))
