@@ -19,7 +19,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import gradient, lora, tree
+from outfold.engine import gradient, lora, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -126,10 +126,10 @@ def test_micro_batches_compute_their_common_start_once(tiny_model):
     assert counts == [20, 14, 14, 14]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
 def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, monkeypatch, two_threads):
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
-    monkeypatch.setattr(tree, "LANE_TOKENS", 2)
+    monkeypatch.setattr(tree_cache, "LANE_TOKENS", 2)
     model = make_model(tmp_path, architecture)
     engine, threads = make_engine(model, micro_batch_tokens=80), set()
     engine.body.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
@@ -143,7 +143,7 @@ def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, mo
 
 def test_a_lane_that_fails_ends_the_others(tiny_model, monkeypatch, two_threads):
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
-    monkeypatch.setattr(tree, "LANE_TOKENS", 2)
+    monkeypatch.setattr(tree_cache, "LANE_TOKENS", 2)
     engine = make_engine(tiny_model, micro_batch_tokens=16)
 
     def fail_the_first(_, inputs):

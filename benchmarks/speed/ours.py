@@ -7,6 +7,7 @@ import torch
 from outfold.agents.episode import Solve
 from outfold.agents.rollout import Agent
 from outfold.engine.linear import Matrix
+from outfold.engine.tree_cache import LANE_TOKENS
 from outfold.training import rewards
 
 from . import work
@@ -19,7 +20,7 @@ def clock():
 
 
 class Floor:
-    """Necessary arithmetic at the measured rate of matrix products, plus one read of the weights for each pass."""
+    """Necessary arithmetic at the measured rate of matrix products, plus one read of the weights for each decoding pass."""
 
     def __init__(self, engine):
         config, self.passes = engine.body.config, 0
@@ -35,7 +36,10 @@ class Floor:
         ]
         body_read = _fastest(lambda: [matrix(row) for matrix, row in matrices])
         self.read = body_read * (1 + self.head / self.weights)
-        engine.body.register_forward_hook(lambda *_: setattr(self, "passes", self.passes + 1))
+        engine.body.register_forward_hook(self._count)
+
+    def _count(self, _body, _inputs, output):
+        self.passes += output.last_hidden_state.shape[1] < LANE_TOKENS  # in a longer one, arithmetic hides the read
 
     def sampling(self, traces):
         passes, self.passes = self.passes, 0

@@ -22,6 +22,8 @@ from outfold.engine.memory import Heap, is_out_of_memory
 from outfold.engine.plain import PlainCache, plain_hidden
 from outfold.engine.session import Session
 from outfold.engine.trace import Pick, Trace
+from outfold.engine.tree_cache import TreeCache
+from outfold.engine.tree_update import Stem, tree_hidden
 from outfold.errors import UserError
 
 if TYPE_CHECKING:
@@ -81,7 +83,8 @@ class Engine:
 
     @property
     def _lanes(self) -> int:
-        return 2 if self.tuning.takes_lanes and torch.get_num_threads() % 2 == 0 else 1
+        """Only the tree's architectures are known to keep no state of their own in a pass."""
+        return 2 if self.shares_prefixes and self.tuning.takes_lanes and torch.get_num_threads() % 2 == 0 else 1
 
     def _prose_tokens(self) -> list[int]:
         added = self.tokenizer.added_tokens_decoder
@@ -101,10 +104,10 @@ class Engine:
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
         self._heap.tidy()
-        cache: tree.TreeCache | PlainCache
+        cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            cache = tree.TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes)
+            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes)
         else:
             cache = PlainCache(self.body, self.device)
         traces = [trace for group in groups for trace in group]
@@ -141,15 +144,13 @@ class Engine:
         if not batches:
             return None
         weights, body = self.tuning.for_training(adapter), self.tuning.learner.base_model
-        stem = tree.Stem(body, self.device, start if len(batches) > 1 else [])
-        states = partial(tree.tree_hidden, stem) if self.shares_prefixes else plain_hidden
-        leaves = weights + stem.lent
+        stem = Stem(body, self.device, start if len(batches) > 1 else [])
+        states = partial(tree_hidden, stem) if self.shares_prefixes else plain_hidden
+        hidden_states, leaves = partial(states, body, self.device), weights + stem.lent
 
         def learn(batch: MicroBatch) -> tuple[float, Sequence[Tensor | None]]:
             self._heap.tidy(1 / lanes)
-            loss, picked, gradient = differentiate(
-                partial(states, body, self.device), self._learning_head, batch.groups
-            )
+            loss, picked, gradient = differentiate(hidden_states, self._learning_head, batch.groups)
             return loss, self.tuning.backward([picked], [gradient], leaves)
 
         # Summed in float32, whatever the model's precision, and in a fixed order.

@@ -12,7 +12,6 @@ from outfold.engine.adapter import SCALE, Adapter
 from outfold.engine.linear import Matrix, wrap_linear_layers
 
 MERGED_WEIGHTS = 500_000_000  # the most of which sampling holds a second copy
-
 LANE_WEIGHTS = 20_000_000  # a smaller model's pass is mostly Python, which threads only slow down
 
 

@@ -41,19 +41,19 @@ class _RoomyLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         assert self.keys is not None and self.values is not None
         start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if not self.stores or self.stores[0].shape[2] < end:
+        end = start + key_states.shape[-2]
+        if not self.stores or self.stores[0].shape[-2] < end:
             room = end + end // 8 + 32 - start
             self.stores = [functional.pad(held, (0, 0, 0, room)) for held in (self.keys, self.values)]
         for store, new in zip(self.stores, (key_states, value_states), strict=True):
-            store[:, :, start:end] = new
-        self.keys, self.values = (store[:, :, :end] for store in self.stores)
+            store[..., start:end, :] = new
+        self.keys, self.values = (store[..., :end, :] for store in self.stores)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if self.stores:
             length, self.stores = self.get_seq_length(), [store.index_select(0, beam_idx) for store in self.stores]
-            self.keys, self.values = (store[:, :, :length] for store in self.stores)
+            self.keys, self.values = (store[..., :length, :] for store in self.stores)
         else:
             super().reorder_cache(beam_idx)
 

@@ -10,7 +10,7 @@ from outfold.engine.head import Head
 from outfold.engine.memory import is_out_of_memory
 from outfold.engine.plain import PlainCache
 from outfold.engine.trace import Choice, Guide, Trace, forced_token, record
-from outfold.engine.tree import TreeCache
+from outfold.engine.tree_cache import TreeCache
 from outfold.errors import Outage, UserError
 
 
