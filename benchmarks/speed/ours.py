@@ -20,7 +20,7 @@ def clock():
 
 
 class Floor:
-    """Necessary arithmetic at the measured rate of matrix products, plus one read of the weights for each decoding pass."""
+    """Necessary arithmetic at the measured rate of products, plus a read of the weights for each decoding pass."""
 
     def __init__(self, engine):
         config, self.passes = engine.body.config, 0
