@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from support.reference import (
@@ -19,7 +20,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import gradient, lora, tree, tree_cache
+from outfold.engine import gradient, lora, memory, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -231,3 +232,19 @@ def test_short_of_memory_it_shrinks_its_passes_or_says_what_to_change(tiny_model
         engine.gradient(adapter, weighted)
     with pytest.raises(UserError, match=r"engine\.rollout_groups"):
         sample(engine, adapter)
+
+
+@pytest.mark.skipif(not memory.IS_GLIBC, reason="only glibc is told to keep freed memory")
+def test_freed_memory_past_the_limit_is_given_back_within_a_pass(tiny_model, monkeypatch):
+    monkeypatch.setattr(memory, "SPARE_BYTES", 0)
+    monkeypatch.setattr(memory, "CHECK_SECONDS", 0)
+    engine, resident, size = make_engine(tiny_model, device="cpu"), [], 2**28
+    first, last = engine.body.layers[0], engine.body.layers[-1]
+
+    def note(*_):
+        resident.append(psutil.Process().memory_info().rss)
+
+    first.register_forward_hook(lambda *_: note(torch.ones(size, dtype=torch.uint8)))
+    last.register_forward_hook(note)
+    engine.gradient(engine.new_adapter(), [[(Trace([1, 2, 3], [Pick(2, None, 0.0)]), 1.0)]])
+    assert resident[0] - resident[1] > size / 2

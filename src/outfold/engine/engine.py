@@ -18,7 +18,7 @@ from outfold.engine.head import Head
 from outfold.engine.lanes import in_lanes
 from outfold.engine.loading import fingerprint, load_model
 from outfold.engine.lora import LoraTuning
-from outfold.engine.memory import Heap, is_out_of_memory
+from outfold.engine.memory import bound_heap, is_out_of_memory
 from outfold.engine.plain import PlainCache, plain_hidden
 from outfold.engine.session import Session
 from outfold.engine.trace import Pick, Trace
@@ -69,7 +69,7 @@ class Engine:
             None
         }
         self.fingerprint = fingerprint(model)
-        self._heap = Heap(sum(weight.nbytes for weight in model.parameters()))
+        bound_heap(model)
         self.body = model.base_model
         self.tuning: LoraTuning | FullTuning
         if settings.tuning == "full":
@@ -103,7 +103,6 @@ class Engine:
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
-        self._heap.tidy()
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
@@ -149,7 +148,6 @@ class Engine:
         hidden_states, leaves = partial(states, body, self.device), weights + stem.lent
 
         def learn(batch: MicroBatch) -> tuple[float, Sequence[Tensor | None]]:
-            self._heap.tidy(1 / lanes)
             loss, picked, gradient = differentiate(hidden_states, self._learning_head, batch.groups)
             return loss, self.tuning.backward([picked], [gradient], leaves)
 

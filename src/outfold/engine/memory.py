@@ -2,11 +2,16 @@
 
 import ctypes
 import platform
+from time import monotonic
 
 import psutil
 import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
+SPARE_BYTES = 2 * 2**30  # for the libraries and activations
+CHECK_SECONDS = 0.05
 
 
 def keep_freed_memory() -> None:
@@ -22,15 +27,25 @@ class Heap:
     """Passes of differing sizes fragment the heap, so it is released when it outgrows what they need."""
 
     def __init__(self, model_bytes: int) -> None:
-        self.limit = 2 * 2**30 + 4 * model_bytes  # the libraries, the weights in two layouts, and activations
-        self.in_use = 0
+        self.limit = SPARE_BYTES + 4 * model_bytes  # the weights are held in several layouts
+        self.in_use, self.next_check = 0, 0.0
 
-    def tidy(self, share: float = 1.0) -> None:
-        """Called before a pass, which is this `share` of those that run at once."""
+    def tidy(self, *_: object) -> None:
+        if monotonic() < self.next_check:
+            return
         # A process that really holds that much would otherwise release and fault in pages at every pass.
-        if IS_GLIBC and _resident() > max(self.limit, self.in_use + share * self.limit / 3):
+        if _resident() > max(self.limit, self.in_use + self.limit / 8):
             ctypes.CDLL(None).malloc_trim(0)
             self.in_use = _resident()
+        self.next_check = monotonic() + CHECK_SECONDS
+
+
+def bound_heap(model: nn.Module) -> None:
+    """Check it before each layer, since one pass can add gigabytes beside what an earlier one freed."""
+    heap = Heap(sum(weight.nbytes for weight in model.parameters()))
+    for module in model.modules():
+        if IS_GLIBC and isinstance(module, GradientCheckpointingLayer):  # the base class of transformers' layers
+            module.register_forward_pre_hook(heap.tidy)
 
 
 def _resident() -> int:
