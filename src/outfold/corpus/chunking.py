@@ -33,6 +33,9 @@ def clean(text: str) -> str:
 def chunk(text: str, words: int) -> Iterator[str]:
     """Passages of about `words` words. None has more than twice that, or 24 times that in characters."""
     for paragraph in _join_short(_paragraphs(clean(text)), min(SHORT_PARAGRAPH_WORDS, words // 2)):
+        if _size(paragraph) <= words:
+            yield paragraph
+            continue
         bounds = [0, *sentence_breaks(paragraph), len(paragraph)]
         pieces = [piece for start, end in pairwise(bounds) for piece in _split_long(paragraph[start:end], words)]
         for start, end in pairwise(_even_cuts([_size(piece) for piece in pieces], words)):

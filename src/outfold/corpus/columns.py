@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -47,6 +46,16 @@ def has(row: Row, path: str) -> bool:
     return path in row or ("." in path and lookup(row, path) is not None)
 
 
+def possible(row: Row, paths: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that begin with one of the row's columns. A layout knows dozens of names, and a file uses few."""
+    return _beginning_with(tuple(row), paths) if paths else ()
+
+
+@lru_cache(maxsize=256)
+def _beginning_with(columns: tuple[str, ...], paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(path for path in paths if path in columns or path.partition(".")[0] in columns)
+
+
 def strings(value: Any) -> list[str]:
     """The non-empty texts in a value or a list of values. Objects and bytes hold none."""
     if isinstance(value, list):
@@ -61,9 +70,9 @@ def strings(value: Any) -> list[str]:
     return [text] if text else []
 
 
-def first_strings(row: Row, paths: Iterable[str]) -> list[str]:
+def first_strings(row: Row, paths: tuple[str, ...]) -> list[str]:
     """The texts in the first of `paths` that has any."""
-    for path in paths:
+    for path in possible(row, paths):
         if (value := lookup(row, path)) is not None and (texts := strings(value)):
             return texts
     return []

@@ -128,7 +128,8 @@ class _Stream:
                 raise self._fault("a number has too many digits.") from error
         if end - self._position > limit:
             raise self._fault(too_long)
-        if _too_deep(value):
+        brackets = self._window.count("[", self._position, end) + self._window.count("{", self._position, end)
+        if brackets > MAX_NESTING and _too_deep(value):
             raise self._fault(_TOO_DEEP)
         self._advance(end)
         return value

@@ -43,6 +43,8 @@ def linked_paths(name: str, targets: Iterable[str]) -> tuple[str, ...]:
 
 def links_in_cell(value: Any) -> tuple[str, ...]:
     """The items of a list, of a printed list, or of a text that separates them."""
+    if value is None:
+        return ()
     if isinstance(value, str) and not value.lstrip().startswith("["):
         value = re.split(r"[;|\n]", value)
     elif isinstance(value, str) and re.fullmatch(r"\s*\[[\d\s,]*\]\s*", value):

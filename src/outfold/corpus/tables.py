@@ -9,7 +9,7 @@ import regex
 
 from outfold.config import CorpusSettings
 from outfold.corpus import layouts
-from outfold.corpus.columns import Row, answers_in, as_row, column_name, first_strings, has, lookup, strings
+from outfold.corpus.columns import Row, answers_in, as_row, column_name, first_strings, has, lookup, possible, strings
 from outfold.corpus.files import Report, Unreadable
 from outfold.corpus.layouts import Ids, Names, QuestionLayout, TextLayout
 from outfold.corpus.links import links_in_cell, renamed_links
@@ -130,7 +130,9 @@ def _texts(table: Table, settings: CorpusSettings, report: Report) -> Iterator[_
 
     def fits(layout: TextLayout, item: Row) -> bool:
         # An object is no text, and neither is a list of them; an empty cell is one.
-        values = (lookup(item, name) for name in layout.text if has(item, name))
+        if not (names := possible(item, layout.text)):
+            return False
+        values = (lookup(item, name) for name in names if has(item, name))
         return all(has(item, name) for name in layout.needs) and any(not value or strings(value) for value in values)
 
     empty, checked = [], False
@@ -251,7 +253,7 @@ def _items(row: Row, within: Names, inherited: Names) -> list[Row]:
     if not within:
         return [row]
     items: list[Any] = []
-    for path in within:
+    for path in possible(row, within):
         value = lookup(row, path)
         if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
             # Hugging Face stores a list of objects as an object of lists.
@@ -282,11 +284,11 @@ def _id_column(settings: CorpusSettings) -> str | None:
 
 
 def _has_any(row: Row, names: Names) -> bool:
-    return any(map(has, repeat(row), names))
+    return any(map(has, repeat(row), possible(row, names)))
 
 
 def _first(row: Row, names: Names) -> str:
-    return next(iter(first_strings(row, names)), "")
+    return found[0] if (found := first_strings(row, names)) else ""
 
 
 def _describe(row: Row) -> str:
