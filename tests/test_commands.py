@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -163,3 +164,10 @@ def test_a_real_model_trains_on_a_mixed_folder(command, tmp_path):
     assert (
         command("ask", tmp_path / "run", "When was the Kittiwake built?", "--json")["passages"][0]["source"] == "c.pdf"
     )
+
+
+def test_output_that_cannot_take_a_character_shows_its_escape(tmp_path):
+    (tmp_path / "a.txt").write_text("Zoë runs the ferry.", encoding="utf-8")
+    outfold.index(tmp_path / "a.txt", tmp_path / "index")
+    command = [sys.executable, "-m", "outfold", "search", tmp_path / "index", "ferry"]
+    assert rb"Zo\xeb runs" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

@@ -1,5 +1,6 @@
 """The commands. A user's mistake exits 2, an outage 3, and a leak found by `verify` 1."""
 
+import io
 import json
 import signal
 import sys
@@ -267,6 +268,8 @@ def folds(corpus: Corpus, seed: int | None = None, assignments: Set = None, as_j
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot take every character
     # Unwind as for Ctrl-C, so that temporary files go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
