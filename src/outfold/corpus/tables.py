@@ -129,9 +129,9 @@ def _texts(table: Table, settings: CorpusSettings, report: Report) -> Iterator[_
         return [replace(layout, **named) for layout in choices] if named else list(choices)
 
     def fits(layout: TextLayout, item: Row) -> bool:
-        # An object is no text, and neither is a list of them; an empty cell is one.
         if not (names := possible(item, layout.text)):
             return False
+        # An object is no text, and neither is a list of them; an empty cell is one.
         values = (lookup(item, name) for name in names if has(item, name))
         return all(has(item, name) for name in layout.needs) and any(not value or strings(value) for value in values)
 

@@ -7,6 +7,7 @@ from time import monotonic
 import psutil
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -40,11 +41,13 @@ class Heap:
         self.next_check = monotonic() + CHECK_SECONDS
 
 
-def bound_heap(model: nn.Module) -> None:
+def bound_heap(model: PreTrainedModel) -> None:
     """Check it before each layer, since one pass can add gigabytes beside what an earlier one freed."""
     heap = Heap(sum(weight.nbytes for weight in model.parameters()))
-    for module in model.modules():
-        if IS_GLIBC and isinstance(module, GradientCheckpointingLayer):  # the base class of transformers' layers
+    # Most of transformers' layers have this base class. Other models are checked once a pass.
+    layers: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    if IS_GLIBC:
+        for module in layers or [model.base_model]:
             module.register_forward_pre_hook(heap.tidy)
 
 
