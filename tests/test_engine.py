@@ -20,7 +20,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import gradient, lora, memory, tree, tree_cache
+from outfold.engine import forest, gradient, lora, memory, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -40,7 +40,7 @@ def test_every_packed_architecture_is_tested():
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_long_rows_in_pieces_equal_the_reference(architecture, tmp_path, monkeypatch):
-    monkeypatch.setitem(tree.CALL_COST, "cpu", 100)
+    monkeypatch.setattr(forest, "CALL_COST", {"cpu": 100, "cuda": 100})
     model, blocks, found = make_model(tmp_path, architecture), Forest.blocks, []
     monkeypatch.setattr(Forest, "blocks", lambda *given: [found.append(block) or block for block in blocks(*given)])
     check_against_reference(model, make_engine(model), 1e-4, 1e-4, results=60)

@@ -14,6 +14,7 @@ from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.adapter import Adapter
 from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches, pair_off
+from outfold.engine.graphs import Recorder
 from outfold.engine.head import Head
 from outfold.engine.lanes import in_lanes
 from outfold.engine.loading import fingerprint, load_model
@@ -80,6 +81,7 @@ class Engine:
             self.tuning = LoraTuning(model, settings.lora_rank)
         self.head = Head(model, self._prose_tokens)
         self.micro_batch_tokens = settings.micro_batch_tokens
+        self.recorder = Recorder() if self.device.type == "cuda" else None
 
     @property
     def _lanes(self) -> int:
@@ -106,7 +108,7 @@ class Engine:
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes)
+            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder)
         else:
             cache = PlainCache(self.body, self.device)
         traces = [trace for group in groups for trace in group]

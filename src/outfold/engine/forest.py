@@ -12,6 +12,7 @@ from math import isqrt
 import numpy as np
 
 UNSEEN = np.iinfo(np.int32).max
+CALL_COST = {"cpu": 3_000, "cuda": 300_000}  # of one more attention call, in query-key pairs
 
 
 @dataclass(slots=True)
@@ -106,11 +107,12 @@ class Forest:
             self.depths[sequence, path[length:]] = UNSEEN
             del path[length:]
 
-    def blocks(self, chunk: Chunk, call_cost: int) -> Iterator[Block]:
-        """Split a pass into attention calls. One more call costs as much as `call_cost` query-key pairs.
+    def blocks(self, chunk: Chunk, device: str) -> Iterator[Block]:
+        """Split a pass into attention calls.
 
         A long row goes in pieces, each of which skips the later columns and those of other branches.
         """
+        call_cost = CALL_COST[device]
         _, firsts, sizes = np.unique(chunk.rows, return_index=True, return_counts=True)
         pieces = np.maximum(sizes // (2 * isqrt(call_cost)), 1)
         starts = np.array(
@@ -133,6 +135,24 @@ class Forest:
             columns = seen if seen is not None and len(seen) < 0.85 * width else None
             distance = distance if columns is None else distance[..., columns]
             yield Block(slice(int(rows[first]), int(rows[last]) + 1), nodes, width, padded, unpadded, columns, distance)
+
+    def grid(self, chunk: Chunk, queries: int, width: int) -> tuple[Chunk, Block, np.ndarray]:
+        """The chunk in a shape that does not depend on it, with `queries` slots in every row, and each node's slot.
+
+        A spare slot sees the first column, and writes to the last, which must be unused.
+        """
+        rows, used = np.array(chunk.rows), self.width
+        slots = rows * queries + np.arange(len(rows)) - rows.searchsorted(rows)
+        every = np.arange(len(self.row_nodes) * queries)
+        nodes = np.zeros((5, len(every)), np.int64)
+        nodes[3], nodes[4] = every // queries, width - 1
+        nodes[:, slots] = [chunk.tokens, chunk.positions, chunk.sequences, chunk.rows, chunk.columns]
+        distance = np.full((len(every), width), -1, np.int32)
+        distance[:, 0] = 0
+        distance[slots, :used] = np.array(chunk.positions, np.int32)[:, None] - self.depths[chunk.sequences, :used]
+        padded, distance = every.reshape(-1, queries), distance.reshape(-1, queries, width)
+        block = Block(slice(len(padded)), slice(0, len(every)), width, padded, every, None, distance)
+        return Chunk(*nodes.tolist()), block, slots
 
 
 def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:

@@ -61,7 +61,7 @@ class _RoomyLayer(DynamicLayer):
 class PlainCache:
     """The model's own cache. Equal prompts are read once and their state forked; each turn reads its prompts anew."""
 
-    takes_chunks = False
+    takes_chunks = replays = False
 
     def __init__(self, body: nn.Module, device: torch.device) -> None:
         self.body, self.device = body, device

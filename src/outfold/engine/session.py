@@ -49,7 +49,7 @@ class Session:
         self.use_adapter()
         active = sorted(guides)
         while active := [index for index in active if not self._finish_forced(index, guides[index])]:
-            drafts = [guides[index].draft() if self.cache.takes_chunks else [] for index in active]
+            drafts = [self._draft(guides[index]) for index in active]
             sequences = [(index, self.traces[index].ids + draft) for index, draft in zip(active, drafts, strict=True)]
             hidden, states = self.cache.feed(sequences, [len(draft) + 1 for draft in drafts])
             on_draft, offset = list(range(len(active))), 0
@@ -64,6 +64,10 @@ class Session:
                 offset += 1
             for index in active:
                 self.cache.rewind(index, len(self.traces[index].ids) - 1)
+
+    def _draft(self, guide: Guide) -> list[int]:
+        """A pass with a draft cannot be replayed. That costs more than free text's short drafts save."""
+        return guide.draft() if self.cache.takes_chunks and not (self.cache.replays and guide.choice is None) else []
 
     def _finish_forced(self, index: int, guide: Guide) -> bool:
         """Write the tokens that need no model, to be fed in one chunk. Returns whether the turn is over."""

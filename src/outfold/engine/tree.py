@@ -1,6 +1,6 @@
 """Runs a transformers model over a prefix tree, through its pluggable attention function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.forest import Block, Chunk
 
 ATTENTION = "outfold_tree"
 # Tokens of these architectures meet in attention only, so packing them is exact. Each is tested against the reference.
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"})
-CALL_COST = {"cpu": 3_000, "cuda": 300_000}
 # On a CPU in bfloat16, two products beat the fused kernel twofold. They keep every score, so only short rows use them.
 UNFUSED_WIDTH = 768
 
@@ -33,33 +32,36 @@ def prepare(body: Any) -> None:
 
     def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         current = _PASS.get()
-        return output.new_zeros(1, len(current.chunk.tokens), output.shape[2]).index_copy(1, current.wanted, output)
+        return output.new_zeros(1, current.nodes.shape[1], output.shape[2]).index_copy(1, current.wanted, output)
 
     body.layers[-1].mlp.register_forward_pre_hook(narrow)
     body.layers[-1].mlp.register_forward_hook(widen)
 
 
 class Pass:
-    """One forward pass over a chunk. Masks and indexes are built once and serve every layer."""
+    """One forward pass over a chunk, which gives the final states of the `wanted` nodes.
 
-    def __init__(self, forest: Forest, chunk: Chunk, device: torch.device) -> None:
-        self.chunk, self.device = chunk, device
-        self.blocks = list(forest.blocks(chunk, CALL_COST[device.type]))
+    Masks and indexes are built once and serve every layer.
+    """
+
+    def __init__(self, chunk: Chunk, blocks: Iterable[Block], wanted: np.ndarray, device: torch.device) -> None:
+        self.blocks, self.device, self.wanted = list(blocks), device, torch.as_tensor(wanted, device=device)
+        self.nodes = self.tensor([chunk.tokens, chunk.positions, chunk.rows, chunk.columns])
+        self.copies = self.tensor(chunk.copies)
         self.padded = [self.tensor(block.padded.ravel() - block.nodes.start) for block in self.blocks]
         self.unpadded = [self.tensor(block.unpadded) for block in self.blocks]
         self.columns = [None if block.columns is None else self.tensor(block.columns) for block in self.blocks]
+        self.distances = [self.tensor(block.distance) for block in self.blocks]
         self.masks: dict[tuple[int, int | None], Tensor] = {}
 
     def tensor(self, indexes: Any) -> Tensor:
         return torch.as_tensor(np.asarray(indexes), device=self.device)
 
-    def run(self, body: Any, source: KeyValueSource, wanted: np.ndarray) -> Tensor:
-        """The final states of the `wanted` nodes."""
-        self.source, self.wanted = source, self.tensor(wanted)
-        tokens, positions = self.tensor(self.chunk.tokens)[None], self.tensor(self.chunk.positions)[None]
+    def run(self, body: Any, source: KeyValueSource) -> Tensor:
+        self.source, self.masks = source, {}
         earlier = _PASS.set(self)
         try:
-            hidden = body(input_ids=tokens, position_ids=positions, use_cache=False).last_hidden_state
+            hidden = body(input_ids=self.nodes[:1], position_ids=self.nodes[1:2], use_cache=False).last_hidden_state
         finally:
             _PASS.reset(earlier)
             del self.source  # it refers back to this pass, and the cycle would keep a finished session's cache alive
@@ -67,10 +69,9 @@ class Pass:
 
     def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:
         if (index, window) not in self.masks:
-            distance = self.blocks[index].distance
+            distance = self.distances[index]
             hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-            mask = torch.zeros(hidden.shape, dtype=dtype, device=self.device)
-            mask.masked_fill_(self.tensor(hidden), -torch.inf)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             self.masks[index, window] = mask.repeat_interleave(shared, dim=1)[:, None]
         return self.masks[index, window]
 

@@ -1,6 +1,8 @@
 """The forward passes of sampling over a prefix tree, with a cache."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from math import ceil
 from threading import Semaphore
@@ -11,10 +13,15 @@ import torch
 from torch import Tensor
 
 from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.graphs import Recorder, Recording
 from outfold.engine.lanes import in_lanes
 from outfold.engine.tree import Pass, number_nodes
 
 LANE_TOKENS = 128  # a shorter pass mostly reads the weights, which every lane would do again
+STEPS_BEFORE_RECORDING = 3  # a recording costs two passes, which a turn that is about to end would not repay
+RECORDED_STEPS = 96  # the fewest that fit before the cache grows, and is recorded anew
+ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned
+Hook = Callable[[], object]
 
 
 class TreeCache:
@@ -22,16 +29,37 @@ class TreeCache:
 
     takes_chunks = True
 
-    def __init__(self, body: Any, device: torch.device, rows: Sequence[int], chunk_tokens: int, lanes: int) -> None:
+    def __init__(
+        self,
+        body: Any,
+        device: torch.device,
+        rows: Sequence[int],
+        chunk_tokens: int,
+        lanes: int,
+        recorder: Recorder | None,
+    ) -> None:
         self.body, self.device, self.chunk_tokens, self.lanes = body, device, chunk_tokens, lanes
-        self.forest = Forest(rows)
+        self.forest, self.group_size = Forest(rows), max(Counter(rows).values())
         self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
+        self.capacity, self.single_steps = 0, 0
+        self.recorder, self.replays = recorder, recorder is not None
+        self.recording: Recording | None = None
 
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
         feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
         chunk, outputs = self.forest.grow(feeds)
         wanted, states = number_nodes([nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)])
+        if (width := self.forest.width) >= self.capacity:  # one column is kept spare
+            room = width // 8 + (RECORDED_STEPS * self.group_size if self.replays else 32)
+            self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
+        single = bool(self.layers) and not chunk.copies and all(len(tokens) == 1 for _, tokens in feeds)
+        self.single_steps = single * (self.single_steps + 1)
+        if self.recorder and single and (self.recording or self.single_steps >= STEPS_BEFORE_RECORDING):
+            return self._replay(chunk, wanted, self.recorder), states
+        return self._in_passes(chunk, wanted), states
+
+    def _in_passes(self, chunk: Chunk, wanted: np.ndarray) -> Tensor:
         size = len(chunk.tokens)
         lanes = self.lanes if min(size, self.chunk_tokens) >= self.lanes * LANE_TOKENS else 1
         passes = lanes * ceil(size / self.chunk_tokens)
@@ -44,30 +72,40 @@ class TreeCache:
         def run(at: int) -> Tensor:
             start, end = bounds[at]
             try:
-                some = wanted[(start <= wanted) & (wanted < end)] - start
-                return self._run(chunk.part(start, end), some, stored[at], stored[at + 1])
+                part, some = chunk.part(start, end), wanted[(start <= wanted) & (wanted < end)] - start
+                forward = Pass(part, self.forest.blocks(part, self.device.type), some, self.device)
+                return self._run(forward, stored[at].acquire, stored[at + 1].release)
             finally:
                 stored[at + 1].release(layers)  # so that a failure leaves none waiting
 
-        return torch.cat(list(in_lanes(run, range(passes), lanes))), states
+        return torch.cat(list(in_lanes(run, range(passes), lanes)))
 
     def rewind(self, sequence: int, length: int) -> None:
         self.forest.rewind(sequence, length)
 
-    def _run(self, chunk: Chunk, wanted: np.ndarray, before: Semaphore, after: Semaphore) -> Tensor:
-        forward = Pass(self.forest, chunk, self.device)
-        rows, columns, copies = forward.tensor(chunk.rows), forward.tensor(chunk.columns), forward.tensor(chunk.copies)
-        width = self.forest.width
+    def _replay(self, chunk: Chunk, wanted: np.ndarray, recorder: Recorder) -> Tensor:
+        """A pass of one token a sequence. All have one shape until the cache grows, and so one recording serves."""
+        stores = [self._store(layer, store[0, 0, :, 0]) for layer, store in self.layers.items()]
+        grid, block, slots = self.forest.grid(chunk, self.group_size, stores[0].shape[3])
+        forward = Pass(grid, [block], block.unpadded, self.device)
+        inputs = [forward.nodes, forward.wanted, *forward.distances]
+        if self.recording is None:
+            self.recording = recorder.record(partial(self._run, forward), inputs)
+        return self.recording(inputs).index_select(0, forward.tensor(slots[wanted]))
+
+    def _run(self, forward: Pass, before: Hook = lambda: None, after: Hook = lambda: None) -> Tensor:
+        """`before` and `after` are called around each layer's write."""
+        rows, columns = forward.nodes[2:]
 
         def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
-            before.acquire()
-            store = self._store(layer, key, width)
+            before()
+            store = self._store(layer, key[0])
             keys, values = store
             keys[rows, :, columns], values[rows, :, columns] = key, value
-            if chunk.copies:
-                _, to_row, to_column, from_row, from_column = copies.T
+            if len(forward.copies):
+                _, to_row, to_column, from_row, from_column = forward.copies.T
                 store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
-            after.release()
+            after()
 
             def read(index: int, block: Block) -> tuple[Tensor, Tensor]:
                 both, seen = store[:, block.rows, :, : block.width], forward.columns[index]
@@ -76,13 +114,14 @@ class TreeCache:
 
             return read
 
-        return forward.run(self.body, source, wanted)
+        return forward.run(self.body, source)
 
-    def _store(self, layer: int, key: Tensor, width: int) -> Tensor:
+    def _store(self, layer: int, key: Tensor) -> Tensor:
+        """A layer's store for keys like this one, grown to the present capacity."""
         old = self.layers.get(layer)
-        if old is not None and old.shape[3] >= width:
+        if old is not None and old.shape[3] == self.capacity:
             return old
-        store = key.new_zeros(2, len(self.forest.row_nodes), key.shape[1], width + width // 8 + 32, key.shape[2])
+        store = key.new_zeros(2, len(self.forest.row_nodes), key.shape[0], self.capacity, key.shape[1])
         if old is not None:
             store[:, :, :, : old.shape[3]] = old
         self.layers[layer] = store

@@ -62,7 +62,7 @@ def _run_whole(
     of_all_nodes: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> Tensor:
     """A pass with no cache. Given a layer and the chunk's keys and values, `of_all_nodes` gives the forest's."""
-    forward = Pass(forest, chunk, device)
+    forward = Pass(chunk, forest.blocks(chunk, device.type), wanted, device)
     table = np.zeros((len(forest.row_nodes), forest.width), np.int64)
     for row, held in enumerate(forest.row_nodes):
         table[row, : len(held)] = held
@@ -80,4 +80,4 @@ def _run_whole(
 
         return lambda index, block: (gather(key, index, block), gather(value, index, block))
 
-    return forward.run(body, source, wanted)
+    return forward.run(body, source)
