@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.scripted import Always, scripted_agent
@@ -12,7 +13,7 @@ from outfold.agents.free import parse_action
 from outfold.agents.rollout import Agent
 from outfold.config import AgentSettings, EngineSettings, ProposerSettings
 from outfold.engine.engine import Engine
-from outfold.errors import Outage
+from outfold.errors import Outage, UserError
 from outfold.records import Passage
 
 FERRY = Passage("ferry.md", "Ferry", "The Kittiwake carries 1,200 people and -5.5 tonnes of Zürich's 東京 mail.")
@@ -30,6 +31,38 @@ def solve(agent, question="Which ferry?"):
 
 def picked(episode):
     return [episode.trace.ids[pick.position] for pick in episode.trace.picks]
+
+
+def test_short_of_memory_it_samples_the_same_episodes_in_smaller_batches(tiny_model):
+    engine = Engine(tiny_model, EngineSettings(dtype="float32"))
+    tasks = [Solve(f"Which ferry sails at {hour}?") for hour in range(7)]
+    sizes, room, session = [], [7], engine.session
+
+    def limited(adapter, groups, seeds):
+        opened, fed = session(adapter, groups, seeds), []
+        feed = opened.cache.feed
+
+        def fail_midway(*given):
+            fed.append(given)
+            if len(groups) > room[0] and len(fed) == 3:
+                raise torch.OutOfMemoryError
+            return feed(*given)
+
+        sizes.append(len(groups))
+        opened.cache.feed = fail_midway
+        return opened
+
+    def sampled():
+        agent = Agent(engine, Always(FERRY), AgentSettings(decoding="guided"), ProposerSettings())
+        return [[e.trace.ids for e in group] for group in agent.run(None, tasks, rollouts=2, seeds=range(7))]
+
+    engine.session = limited
+    expected, room[0] = sampled(), 3
+    assert sampled() == expected
+    assert sizes == [7, 7, 3, 3, 1]
+    room[0] = 0
+    with pytest.raises(UserError, match="one question at a time"):
+        sampled()
 
 
 def test_an_unusual_token_split_is_kept(tokenizer):

@@ -8,12 +8,13 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from support.reference import check_against_reference, make_engine, reference_log_probs, sample
 from support.scripted import Always, scripted_agent
-from support.tiny import THINKING_TEMPLATE, make_model, make_multimodal_qwen, make_tokenizer
+from support.tiny import ARCHITECTURES, SIZES, THINKING_TEMPLATE, make_model, make_multimodal_qwen, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import outfold
 from outfold.agents.chat import Chat
 from outfold.agents.episode import Action, Solve
+from outfold.engine import plain
 from outfold.engine.trace import Pick, Trace
 from outfold.errors import UserError
 from outfold.records import Passage
@@ -56,6 +57,14 @@ def test_the_multimodal_checkpoint_equals_the_reference(qwen):
     engine = make_engine(qwen)
     assert engine.end_tokens == {0, 1}  # the configuration's and the tokenizer's differ
     check_against_reference(qwen, engine, 1e-3, 1e-3)
+
+
+def test_a_model_with_mamba_layers_equals_the_reference(tmp_path, monkeypatch):
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
+    monkeypatch.setitem(ARCHITECTURES, "jamba", SIZES | layers)
+    monkeypatch.setattr(plain, "SLICE_COLUMNS", 2)
+    model = make_model(tmp_path, "jamba")
+    check_against_reference(model, make_engine(model, micro_batch_tokens=20), 1e-3, 1e-3)
 
 
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):

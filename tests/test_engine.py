@@ -20,7 +20,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import forest, gradient, lora, memory, tree, tree_cache
+from outfold.engine import forest, gradient, lora, memory, plain, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -64,6 +64,17 @@ def test_a_plain_cache_that_grows_and_loses_rows_equals_the_reference(architectu
     for trace in traces:
         expected = reference_log_probs(reference, trace).tolist()
         assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_5_text"])
+def test_plain_prompts_read_in_slices_equal_the_reference(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(plain, "SLICE_COLUMNS", 2)
+    model = make_model(tmp_path, architecture)
+    engine = make_engine(model, micro_batch_tokens=20)
+    check_against_reference(model, engine, 1e-3, 1e-3, results=30)
+    counts = count_tokens(engine)
+    sample(engine, None, results=30)
+    assert max(counts) <= 24
 
 
 @pytest.mark.parametrize(
@@ -132,7 +143,7 @@ def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, mo
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
     monkeypatch.setattr(tree_cache, "LANE_TOKENS", 2)
     model = make_model(tmp_path, architecture)
-    engine, threads = make_engine(model, micro_batch_tokens=80), set()
+    engine, threads = make_engine(model, device="cpu", micro_batch_tokens=80), set()
     engine.body.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
     check_against_reference(model, engine, 1e-3, 1e-3)
     assert len(threads) > 1
@@ -145,14 +156,14 @@ def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, mo
 def test_a_lane_that_fails_ends_the_others(tiny_model, monkeypatch, two_threads):
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
     monkeypatch.setattr(tree_cache, "LANE_TOKENS", 2)
-    engine = make_engine(tiny_model, micro_batch_tokens=16)
+    engine = make_engine(tiny_model, device="cpu", micro_batch_tokens=16)
 
     def fail_the_first(_, inputs):
         if inputs[0][0, 0] == 7:
             raise torch.OutOfMemoryError
 
     engine.body.get_input_embeddings().register_forward_pre_hook(fail_the_first)
-    with pytest.raises(UserError, match=r"engine\.rollout_groups"):
+    with pytest.raises(UserError, match="Out of memory sampling"):
         engine.session(None, [[Trace(list(range(7, 70)))]], None).generate({0: Steps([None])})
     assert torch.get_num_threads() == 2
 
@@ -230,7 +241,7 @@ def test_short_of_memory_it_shrinks_its_passes_or_says_what_to_change(tiny_model
     room[0] = 4
     with pytest.raises(UserError, match=r"agent\.response_tokens"):
         engine.gradient(adapter, weighted)
-    with pytest.raises(UserError, match=r"engine\.rollout_groups"):
+    with pytest.raises(UserError, match=r"engine\.micro_batch_tokens"):
         sample(engine, adapter)
 
 

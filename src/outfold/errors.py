@@ -12,6 +12,10 @@ class UserError(Exception):
     """The input or settings are at fault. The message names the cause and, where there is one, the fix."""
 
 
+class ShortOfMemory(UserError):
+    """A smaller batch may fit."""
+
+
 class Outage(Exception):
     """Something the run depends on has failed. No score is recorded, and the same command resumes the run."""
 

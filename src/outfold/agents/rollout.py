@@ -11,7 +11,7 @@ from outfold.agents.guided import GuidedTurn
 from outfold.agents.searching import Retriever, search
 from outfold.config import AgentSettings, ProposerSettings
 from outfold.engine.trace import Trace, record
-from outfold.errors import UserError
+from outfold.errors import ShortOfMemory, UserError
 from outfold.records import Passage
 from outfold.seeds import derive_seed
 
@@ -51,6 +51,7 @@ class Agent:
         self.sampler: Sampler = engine  # only training points it elsewhere, so a stored run never does
         self.guided = settings.decoding == "guided"
         self.chat = Chat(engine.tokenizer, engine.end_tokens, thinking=not self.guided)
+        self._groups_at_once = engine.settings.rollout_groups  # halved whenever memory runs out
 
     def run(
         self,
@@ -63,14 +64,21 @@ class Agent:
     ) -> list[list[Episode]]:
         """`rollouts` episodes of each task: sampled from that task's seed, or greedy if there are none."""
         groups = [[self._open(task) for _ in range(rollouts)] for task in tasks]
-        size = self.engine.settings.rollout_groups
-        for start in range(0, len(groups), size):
-            batch = groups[start : start + size]
+        start = 0
+        while batch := groups[start : (end := start + self._groups_at_once)]:
             episodes = [episode for group in batch for episode in group]
-            draws = seeds and [derive_seed(seed, at) for seed in seeds[start : start + size] for at in range(rollouts)]
+            draws = seeds and [derive_seed(seed, at) for seed in seeds[start:end] for at in range(rollouts)]
             traces = [[episode.trace for episode in group] for group in batch]
-            self._play(episodes, self.sampler.session(adapter, traces, draws).generate, self.retriever)
-            advance(len(batch))
+            try:
+                self._play(episodes, self.sampler.session(adapter, traces, draws).generate, self.retriever)
+            except ShortOfMemory:
+                if len(batch) == 1:
+                    raise
+                self._groups_at_once = len(batch) // 2
+                groups[start:end] = [[self._open(episode.task) for episode in group] for group in batch]
+            else:
+                start = end
+                advance(len(batch))
         return groups
 
     def gradient(self, adapter: "Adapter", groups: Sequence[Sequence["Weighted"]]) -> tuple[float, "Tensor"] | None:

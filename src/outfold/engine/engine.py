@@ -110,7 +110,7 @@ class Engine:
             rows = [row for row, group in enumerate(groups) for _ in group]
             cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder)
         else:
-            cache = PlainCache(self.body, self.device)
+            cache = PlainCache(self.body, self.device, self.micro_batch_tokens)
         traces = [trace for group in groups for trace in group]
         return Session(cache, self.head, traces, seeds, self.tuning.for_sampling(adapter))
 

@@ -150,9 +150,9 @@ class Forest:
         distance = np.full((len(every), width), -1, np.int32)
         distance[:, 0] = 0
         distance[slots, :used] = np.array(chunk.positions, np.int32)[:, None] - self.depths[chunk.sequences, :used]
-        padded, distance = every.reshape(-1, queries), distance.reshape(-1, queries, width)
-        block = Block(slice(len(padded)), slice(0, len(every)), width, padded, every, None, distance)
-        return Chunk(*nodes.tolist()), block, slots
+        padded, by_row = every.reshape(-1, queries), distance.reshape(-1, queries, width)
+        block = Block(slice(len(padded)), slice(0, len(every)), width, padded, every, None, by_row)
+        return Chunk(*(values.tolist() for values in nodes)), block, slots
 
 
 def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:

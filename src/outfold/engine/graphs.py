@@ -33,7 +33,7 @@ class Recorder:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time.
         with torch.cuda.stream(self.stream):
             work()  # libraries set themselves up on first use, which cannot be recorded
-            graph.capture_begin(self.last and self.last.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self.last.pool() if self.last else None, capture_error_mode="thread_local")
             try:
                 output = work()
             finally:

@@ -95,8 +95,9 @@ class LoraLinear(nn.Module):
 def wrap_linear_layers(model: nn.Module, body: nn.Module) -> dict[str, LoraLinear]:
     """Replace every linear layer of `body`. The keys are their names within `model`, as PEFT spells them."""
     inside = {id(module) for module in body.modules() if type(module) in (nn.Linear, Conv1D)}
+    names = [name for name, module in model.named_modules() if id(module) in inside]
     layers = {}
-    for name in [name for name, module in model.named_modules() if id(module) in inside]:
+    for name in (name for name in names if not name.endswith(".dt_proj")):  # Mamba reads its weight, and never calls it
         layers[name] = LoraLinear(model.get_submodule(name))  # type: ignore[arg-type]
         model.set_submodule(name, layers[name])
     return layers

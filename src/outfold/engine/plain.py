@@ -1,15 +1,19 @@
 """Runs any other transformers model in padded rows. Recurrent layers would leak state across a packed tree."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from outfold.engine.trace import Trace
+
+# The fewest that a slice of the prompts has. Recurrent layers scan 64 at a time, and ignore the padding of a lone one.
+SLICE_COLUMNS = 64
 
 
 def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
@@ -58,13 +62,20 @@ class _RoomyLayer(DynamicLayer):
             super().reorder_cache(beam_idx)
 
 
+def _resumes_reading(config: Any) -> bool:
+    """Some recurrent layers, such as Jamba's, go wrong when given several tokens on top of their state."""
+    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} or config.model_type == "qwen3_5_text"
+
+
 class PlainCache:
     """The model's own cache. Equal prompts are read once and their state forked; each turn reads its prompts anew."""
 
     takes_chunks = replays = False
 
-    def __init__(self, body: nn.Module, device: torch.device) -> None:
-        self.body, self.device = body, device
+    def __init__(self, body: Any, device: torch.device, chunk_tokens: int) -> None:
+        self.body, self.device, self.chunk_tokens = body, device, chunk_tokens
+        self.takes_slices = _resumes_reading(body.config)
         self.cache: Any = None
         self.mask = torch.empty(0)
         self.held: dict[int, tuple[int, int]] = {}  # sequence to its row and length
@@ -81,16 +92,24 @@ class PlainCache:
             rows, row_of = _distinct([ids for _, ids in sequences])
             tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(self.device)
             self.cache, self.mask, tokens = None, (tokens >= 0).long(), tokens.clamp(min=0)
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        most = max(1, tokens.shape[1] // SLICE_COLUMNS) if self.takes_slices else 1
+        end = self.mask.shape[1] - tokens.shape[1]
+        for some in tokens.tensor_split(min(most, ceil(tokens.numel() / self.chunk_tokens)), dim=1):
+            end += some.shape[1]
+            hidden = self._run(some, self.mask[:, :end])
+        self.held = {index: (row, len(ids)) for (index, ids), row in zip(sequences, row_of, strict=True)}
+        return hidden, [[row] for row in row_of]
+
+    def _run(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self.body(
-            input_ids=tokens, attention_mask=self.mask, position_ids=positions, cache=self.cache, use_cache=True
+            input_ids=tokens, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True
         )
         self.cache = output.cache
         for at, layer in enumerate(self.cache.layers):
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 self.cache.layers[at] = _RoomyLayer(layer)
-        self.held = {index: (row, len(ids)) for (index, ids), row in zip(sequences, row_of, strict=True)}
-        return output.last_hidden_state[:, -1], [[row] for row in row_of]
+        return output.last_hidden_state[:, -1]
 
     def rewind(self, sequence: int, length: int) -> None:
         """Nothing to do: this cache is never fed drafts."""

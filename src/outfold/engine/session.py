@@ -11,7 +11,7 @@ from outfold.engine.memory import is_out_of_memory
 from outfold.engine.plain import PlainCache
 from outfold.engine.trace import Choice, Guide, Trace, forced_token, record
 from outfold.engine.tree_cache import TreeCache
-from outfold.errors import Outage, UserError
+from outfold.errors import Outage, ShortOfMemory
 
 
 class Session:
@@ -39,9 +39,9 @@ class Session:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(
-                "Out of memory while sampling. Lower engine.rollout_groups or engine.micro_batch_tokens; "
-                "a run can be resumed with either changed."
+            raise ShortOfMemory(
+                "Out of memory sampling one question at a time. "
+                "Lower engine.micro_batch_tokens or agent.response_tokens, or use a smaller model."
             ) from error
 
     @torch.no_grad()
