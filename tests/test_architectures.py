@@ -114,7 +114,7 @@ def test_qwen_reads_equal_prompts_once_and_forks_their_state(qwen):
 
 
 def test_qwen_s_vocabulary_never_makes_full_logits(tmp_path):
-    engine = make_engine(make_multimodal_qwen(tmp_path, vocab_size=248_320, hidden_size=8))
+    engine = make_engine(make_multimodal_qwen(tmp_path, vocab_size=248_320, hidden_size=8), device="cpu")
     trace = Trace([2 + at for at in range(400)], [Pick(at, None, 0.0) for at in range(200, 400)])
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         assert engine.update(engine.new_adapter(), [[(trace, 1.0)]], 0.1, 1.0).applied

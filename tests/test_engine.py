@@ -211,7 +211,7 @@ def test_a_nan_gradient_is_dropped(tiny_model):
 
 
 def test_a_large_vocabulary_never_makes_full_logits(tmp_path, monkeypatch):
-    engine = make_engine(make_model(tmp_path, vocab_size=248_000, hidden_size=8))
+    engine = make_engine(make_model(tmp_path, vocab_size=248_000, hidden_size=8), device="cpu")
     sizes, log_probs = [], engine.head.log_probs
 
     def watched(hidden, choices):
@@ -222,7 +222,7 @@ def test_a_large_vocabulary_never_makes_full_logits(tmp_path, monkeypatch):
     monkeypatch.setattr(engine.head, "log_probs", watched)
     trace = Trace([2 + at % 600 for at in range(4000)], [Pick(at, None, 0.0) for at in range(20, 4000, 20)])
     assert engine.update(engine.new_adapter(), [[(trace, 1.0)]], 0.1, 1.0).applied
-    assert max(sizes) <= gradient.HEAD_LOGITS
+    assert max(sizes) <= gradient.HEAD_LOGITS["cpu"]
     assert sum(sizes) == len(trace.picks) * 248_000
 
 

@@ -6,6 +6,7 @@ import torch
 
 from outfold.agents.episode import Solve
 from outfold.agents.rollout import Agent
+from outfold.engine.forest import Forest
 from outfold.engine.linear import Matrix
 from outfold.engine.tree_cache import LANE_TOKENS
 from outfold.training import rewards
@@ -36,10 +37,14 @@ class Floor:
         ]
         body_read = _fastest(lambda: [matrix(row) for matrix, row in matrices])
         self.read = body_read * (1 + self.head / self.weights)
-        engine.body.register_forward_hook(self._count)
+        grow = Forest.grow  # a replayed pass calls none of the model's hooks
 
-    def _count(self, _body, _inputs, output):
-        self.passes += output.last_hidden_state.shape[1] < LANE_TOKENS  # in a longer one, arithmetic hides the read
+        def counted(forest, feeds):
+            chunk, outputs = grow(forest, feeds)
+            self.passes += len(chunk.tokens) < LANE_TOKENS  # in a longer one, arithmetic hides the read
+            return chunk, outputs
+
+        Forest.grow = counted
 
     def sampling(self, traces):
         passes, self.passes = self.passes, 0

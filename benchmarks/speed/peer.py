@@ -25,13 +25,23 @@ from outfold.agents.episode import Solve
 from outfold.agents.rollout import Agent
 from outfold.config import EngineSettings
 from outfold.engine.adapter import SCALE
+from outfold.engine.kernels import avoid_cudnn_attention
 from outfold.engine.memory import keep_freed_memory
 from outfold.engine.trace import record
 
 from . import work
 from .ours import clock
 
-MICRO_BATCHES = (1, 2, 5, 10)
+MICRO_BATCHES = {"cpu": (1, 2, 5, 10), "cuda": (2, 5, 10, 20)}
+# Ways to sample: by `generate`, or by continuous batching with these settings.
+SAMPLERS = {
+    "cpu": {"batched": None, "continuous": {"page_size": 32, "num_blocks": 640, "max_batch_tokens": 512}},
+    "cuda": {
+        "batched": None,
+        "continuous": {"max_memory_percent": 0.5, "use_cuda_graph": False},
+        "continuous with graphs": {"max_memory_percent": 0.5, "use_cuda_graph": True},
+    },
+}
 
 
 class Generator:
@@ -71,7 +81,7 @@ class Generator:
         outputs = self.model.get_base_model().generate_batch(
             [list(trace.ids) for trace, _ in pairs],
             generation_config=GenerationConfig(**options, eos_token_id=-1 if musing else [closing, *self.end_tokens]),
-            continuous_batching_config=ContinuousBatchingConfig(page_size=32, num_blocks=640, max_batch_tokens=512),
+            continuous_batching_config=ContinuousBatchingConfig(**self.continuous),
             progress_bar=False,
         )
         for (trace, guide), output in zip(pairs, outputs.values(), strict=True):
@@ -92,6 +102,7 @@ class Stopwatch(TrainerCallback):
 class Peer:
     def __init__(self, job):
         keep_freed_memory()
+        avoid_cudnn_attention()
         self.job, self.tokenizer = job, AutoTokenizer.from_pretrained(job.model)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         base = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.dtype)).to(job.device)
@@ -99,10 +110,10 @@ class Peer:
         config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=SCALE * rank, target_modules="all-linear")
         self.model = get_peft_model(base, config, autocast_adapter_dtype=False)
 
-    def rollouts(self, workload, questions, continuous):
+    def rollouts(self, workload, questions, sampler="batched"):
         """From the merged adapter, which is faster."""
         kind, greedy = work.MusingAgent if workload == "step_low_sharing" else Agent, workload == "eval"
-        agent = self.job.agent(Generator(self.model, self.tokenizer, continuous), kind)
+        agent = self.job.agent(Generator(self.model, self.tokenizer, SAMPLERS[self.job.device][sampler]), kind)
         tasks, started = [Solve(question.text) for question in questions], clock()
         self.model.get_base_model().generation_config = GenerationConfig()  # the guides decide when a turn ends
         self.model.eval().merge_adapter()
@@ -173,19 +184,23 @@ class Peer:
 
 
 def sweep(job, workloads):
-    """Seconds under each way to sample each kind of step, and under each micro-batch on two questions."""
+    """Seconds under each way to sample each kind of step, and under each micro-batch that fits."""
     peer, questions, swept = Peer(job), job.draw("step", -1), {}
     peer.restore("step")
-    peer.rollouts("eval", questions[:1], False)
+    peer.rollouts("eval", questions[:1])
     for workload in (name for name in ("step_low_sharing", "step") if name in workloads):
         peer.restore(workload)
         asked = job.draw(workload, -1)
-        continuous = peer.rollouts(workload, asked, True)[1]
-        groups, batched = peer.rollouts(workload, asked, False)
-        swept[workload] = {"batched": batched, "continuous": continuous}
-    sizes = [size for size in MICRO_BATCHES if (job.groups // 2 * work.ROLLOUTS) % size == 0]
+        sampled = {sampler: peer.rollouts(workload, asked, sampler) for sampler in SAMPLERS[job.device]}
+        swept[workload] = {sampler: seconds for sampler, (_, seconds) in sampled.items()}
+    groups, steps = sampled["batched"][0][: 2 if job.device == "cpu" else None], {}
     peer.step("step", questions[:1], 5, lambda: (groups[:1], 0))
-    steps = {size: peer.step("step", questions[:2], size, lambda: (groups[:2], 0))[0] for size in sizes}
+    for size in MICRO_BATCHES[job.device]:
+        if (job.groups // 2 * work.ROLLOUTS) % size == 0:
+            try:
+                steps[size] = peer.step("step", questions[: len(groups)], size, lambda: (groups, 0))[0]
+            except torch.OutOfMemoryError:
+                break
     return swept | {"micro_batch": steps}
 
 
@@ -194,21 +209,22 @@ def measure(job, workloads, repeat, fastest):
     peer, results, first = Peer(job), {}, job.draw("step", -1)[:1]
     torch.manual_seed(repeat)
     peer.restore("step")
-    peer.rollouts("eval", first, False)
+    peer.rollouts("eval", first)
+    if job.device == "cuda":  # the first update loads kernels, which ours also does untimed
+        peer.step("step", first, 5, partial(peer.rollouts, "step", first))
     for workload in workloads:
         questions = job.draw(workload, repeat)
         peer.restore(workload)
         if workload == "eval":
-            groups, seconds = peer.rollouts(workload, questions, False)
+            groups, seconds = peer.rollouts(workload, questions)
             results[workload] = {"seconds": seconds} | work.counts(groups)
         elif workload == "step_all_live" and "step" in results:
             results[workload] = results["step"] | {"live": 1.0}  # TRL does the same work whatever the rewards
         else:
-            continuous = fastest[workload] == "continuous"
-            sample = partial(peer.rollouts, workload, questions, continuous)
+            sample = partial(peer.rollouts, workload, questions, fastest[workload])
             seconds, made = peer.step(workload, questions, int(fastest["micro_batch"]), sample)
             results[workload] = {"seconds": seconds} | work.counts(made["groups"], made["scores"])
             if workload == "step":
-                groups, seconds = peer.rollouts(workload, questions, False) if continuous else made["sampled"]
+                groups, seconds = made["sampled"] if fastest["step"] == "batched" else peer.rollouts("step", questions)
                 results["rollout"] = {"seconds": seconds} | work.counts(groups)
     return results

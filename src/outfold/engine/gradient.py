@@ -20,7 +20,7 @@ from outfold.engine.trace import Choice, Trace
 
 Weighted = tuple[Trace, float]
 HiddenStates = Callable[[Sequence[Sequence[Trace]]], tuple[Tensor, list[list[int]]]]
-HEAD_LOGITS = 8_000_000  # logits held at once, whatever the vocabulary and the length of an episode
+HEAD_LOGITS = {"cpu": 8_000_000, "cuda": 64_000_000}  # held at once, whatever the vocabulary and an episode's length
 MOST_IMPORTANCE = 2.0
 OVERSIZE = 1.25  # of a lane's budget of tokens
 
@@ -100,7 +100,7 @@ def differentiate(hidden_states: HiddenStates, head: Head, batch: list[list[Weig
     # Closed choices go together, as they need only a few rows of the head.
     keys = sorted(targets, key=lambda key: key[1] is None or key[1].prose)
     picked = hidden[[state for state, _ in keys]]
-    step, loss, gradients = max(1, HEAD_LOGITS // len(head.weight)), 0.0, []
+    step, loss, gradients = max(1, HEAD_LOGITS[hidden.device.type] // len(head.weight)), 0.0, []
     for start in range(0, len(keys), step):
         part, inputs = keys[start : start + step], picked[start : start + step].detach().requires_grad_()
         log_probs, tokens = head.log_probs(inputs, [choice for _, choice in part])

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from outfold.config import EngineSettings
 from outfold.engine import tree
+from outfold.engine.kernels import avoid_cudnn_attention, fuse_norms
 from outfold.engine.memory import keep_freed_memory
 from outfold.errors import UserError
 
@@ -90,6 +91,10 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
         tree.prepare(model.base_model)
     if device.type == "cpu":
         keep_freed_memory()
+    else:
+        avoid_cudnn_attention()
+        if packs:
+            fuse_norms(model.base_model)
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)
 
 
