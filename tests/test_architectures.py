@@ -22,6 +22,11 @@ from outfold.runs import Run
 
 ONE_ROUND = {"rounds": 1, "probe_questions": 0, "warm.updates": 0, "admission.questions": 4, "solver.updates": 1}
 FERRY = Always(Passage("ferry", "Ferry", "The ferry is called Kittiwake."))
+MAMBAS = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "mamba": {"state_size": 4},
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +64,27 @@ def test_the_multimodal_checkpoint_equals_the_reference(qwen):
     check_against_reference(qwen, engine, 1e-3, 1e-3)
 
 
-def test_a_model_with_mamba_layers_equals_the_reference(tmp_path, monkeypatch):
-    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
-    monkeypatch.setitem(ARCHITECTURES, "jamba", SIZES | layers)
+@pytest.mark.parametrize("architecture", MAMBAS)
+def test_a_model_with_mamba_layers_equals_the_reference(architecture, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, architecture, SIZES | MAMBAS[architecture])
     monkeypatch.setattr(plain, "SLICE_COLUMNS", 2)
-    model = make_model(tmp_path, "jamba")
+    model = make_model(tmp_path, architecture)
     check_against_reference(model, make_engine(model, micro_batch_tokens=20), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "cause"),
+    [
+        ("bart", {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 48, "init_std": 0.2}, "probabilities"),
+        ("bert", SIZES, "cached and padded batches"),
+        ("falcon", {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}, "no plain linear layer"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_would_run_wrongly_is_refused(architecture, sizes, cause, dtype, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, architecture, sizes)
+    with pytest.raises(UserError, match=cause):
+        make_engine(make_model(tmp_path, architecture), dtype=dtype)
 
 
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):

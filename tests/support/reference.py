@@ -89,8 +89,9 @@ def check_against_reference(name, engine, log_prob_error, gradient_error, size=0
         assert [pick.logprob for pick in trace.picks] == pytest.approx(expected.tolist(), abs=log_prob_error)
         loss = loss - weight * expected.mean()
     loss.backward()
-    by_name = {key.replace(".default", ""): weight.grad for key, weight in model.named_parameters()}
-    expected = torch.cat([by_name[key].flatten() for key in adapter.shapes])
+    by_name = {key.replace(".default", ""): weight for key, weight in model.named_parameters()}
+    learned = (by_name[key] for key in adapter.shapes)  # a layer that is never called has no gradient
+    expected = torch.cat([(0 * weight if weight.grad is None else weight.grad).flatten() for weight in learned])
     found_loss, found = engine.gradient(adapter, weighted)
     assert found_loss == pytest.approx(loss.item(), abs=log_prob_error)
     assert (found.cpu() - expected).norm() < gradient_error * expected.norm()

@@ -13,6 +13,7 @@ from torch import Tensor
 from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.adapter import Adapter
+from outfold.engine.conformance import check_plain_path
 from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches, pair_off
 from outfold.engine.graphs import Recorder
 from outfold.engine.head import Head
@@ -80,6 +81,8 @@ class Engine:
         else:
             self.tuning = LoraTuning(model, settings.lora_rank)
         self.head = Head(model, self._prose_tokens)
+        if not self.shares_prefixes:
+            check_plain_path(model_name, model, self.tokenizer, self.head)
         self.micro_batch_tokens = settings.micro_batch_tokens
         self.recorder = Recorder() if self.device.type == "cuda" else None
 

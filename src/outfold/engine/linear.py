@@ -1,11 +1,14 @@
 """Linear layers of a frozen base, with a slot for a low-rank update."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"})  # PEFT refuses their `out_proj`
 
 
 class Matrix:
@@ -77,9 +80,15 @@ class LoraLinear(nn.Module):
         super().__init__()
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
         self.out_features, self.in_features = weight.shape
-        self.matrix = Matrix(weight, None if layer.bias is None else layer.bias.data)
+        self.bias = None if layer.bias is None else layer.bias.data
+        self.matrix = Matrix(weight, self.bias)
         self.lora: tuple[Tensor, Tensor] | None = None
         self.merged: Matrix | None = None
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Some models read this, and never call the layer. As in PEFT, the adapter then has no effect there."""
+        return self.matrix.weight.to_dense()
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.lora is None:
@@ -92,12 +101,13 @@ class LoraLinear(nn.Module):
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
 
-def wrap_linear_layers(model: nn.Module, body: nn.Module) -> dict[str, LoraLinear]:
+def wrap_linear_layers(model: Any, body: nn.Module) -> dict[str, LoraLinear]:
     """Replace every linear layer of `body`. The keys are their names within `model`, as PEFT spells them."""
     inside = {id(module) for module in body.modules() if type(module) in (nn.Linear, Conv1D)}
     names = [name for name, module in model.named_modules() if id(module) in inside]
+    left_alone = (".out_proj",) if model.config.model_type in MAMBAS else ()
     layers = {}
-    for name in (name for name in names if not name.endswith(".dt_proj")):  # Mamba reads its weight, and never calls it
-        layers[name] = LoraLinear(model.get_submodule(name))  # type: ignore[arg-type]
+    for name in (name for name in names if not name.endswith(left_alone)):
+        layers[name] = LoraLinear(model.get_submodule(name))
         model.set_submodule(name, layers[name])
     return layers

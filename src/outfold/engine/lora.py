@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outfold.engine.adapter import SCALE, Adapter
 from outfold.engine.linear import Matrix, wrap_linear_layers
+from outfold.errors import UserError
 
 MERGED_WEIGHTS = 500_000_000  # the most of which sampling holds a second copy
 LANE_WEIGHTS = 20_000_000  # a smaller model's pass is mostly Python, which threads only slow down
@@ -22,6 +23,8 @@ class LoraTuning:
         self.learner, self.rank = model, rank
         self.device, self.dtype = model.device, model.dtype
         self.layers = wrap_linear_layers(model, model.base_model)
+        if not self.layers:
+            raise UserError(f"LoRA finds no plain linear layer in a {model.config.model_type} model. Choose another.")
         size = sum(layer.in_features * layer.out_features for layer in self.layers.values())
         self.takes_lanes = self.device.type == "cpu" and size >= LANE_WEIGHTS
         # In 16 bits, rounding the sum would lose a small update.

@@ -76,6 +76,7 @@ class PlainCache:
     def __init__(self, body: Any, device: torch.device, chunk_tokens: int) -> None:
         self.body, self.device, self.chunk_tokens = body, device, chunk_tokens
         self.takes_slices = _resumes_reading(body.config)
+        self.attends = any(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=body.config).layers)
         self.cache: Any = None
         self.mask = torch.empty(0)
         self.held: dict[int, tuple[int, int]] = {}  # sequence to its row and length
@@ -102,6 +103,8 @@ class PlainCache:
 
     def _run(self, tokens: Tensor, mask: Tensor) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        if not self.attends:  # Mamba would broadcast one token over a longer mask
+            mask = mask[:, -tokens.shape[1] :]
         output = self.body(
             input_ids=tokens, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True
         )
