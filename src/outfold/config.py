@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -33,9 +33,6 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-Tree = TypeVar("Tree", bound=Section)
-
-
 class CorpusSettings(Section):
     """How files become passages. The `*_column` settings name the columns of a layout that is not recognised."""
 
@@ -49,7 +46,7 @@ class CorpusSettings(Section):
     group_pattern: str | None = None
 
     @model_validator(mode="after")
-    def _pattern_compiles(self) -> "CorpusSettings":
+    def _pattern_compiles(self) -> CorpusSettings:
         try:
             re.compile(self.group_pattern or "")
         except (re.error, OverflowError) as error:
@@ -107,7 +104,7 @@ class ProposerSettings(Section):
     readings: NonNegativeInt = 12
 
     @model_validator(mode="after")
-    def _some_hop_count(self) -> "ProposerSettings":
+    def _some_hop_count(self) -> ProposerSettings:
         if not any(self.hop_weights):
             raise ValueError("hop_weights needs a weight above 0")
         return self
@@ -155,7 +152,7 @@ class Config(Section):
         return self.method in ("default", "crossfit")
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Config":
+    def _consistent(self) -> Config:
         if self.admission.confirmations > self.admission.readings > 0:
             raise ValueError("admission.confirmations is more than admission.readings, so nothing could be admitted")
         if self.method == "supervised":
@@ -205,7 +202,7 @@ def load_config(
     return config
 
 
-def override(config: Tree, *layers: Mapping[str, Any]) -> Tree:
+def override[Tree: Section](config: Tree, *layers: Mapping[str, Any]) -> Tree:
     """`config` with each layer of nested or dotted keys applied in turn."""
     tree = config.model_dump()
     known = dict(flatten(tree))

@@ -3,9 +3,6 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
 class UserError(Exception):
@@ -25,12 +22,12 @@ def require_empty(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or remove it.")
 
 
-def with_retries(call: Callable[[], Result], what: str, attempts: int = 3, pause: float = 0.2) -> Result:
+def with_retries[Result](call: Callable[[], Result], what: str, attempts: int = 3, pause: float = 0.2) -> Result:
     """The result of `call`. If it keeps failing, an Outage that names `what`."""
     for attempt in range(attempts):
         try:
             return call()
-        except (UserError, Outage):
+        except UserError, Outage:
             raise
         except Exception as error:
             failure = error

@@ -1,9 +1,6 @@
 """How long work reports itself."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 class Progress:
@@ -19,7 +16,7 @@ class Progress:
         """Something that a person watching should know."""
 
 
-def tracked(items: Iterable[Item], progress: Progress, label: str, total: int | None) -> Iterator[Item]:
+def tracked[Item](items: Iterable[Item], progress: Progress, label: str, total: int | None) -> Iterator[Item]:
     """A stage with one unit for each item."""
     progress.stage(label, total)
     for item in items:

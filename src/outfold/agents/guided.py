@@ -6,7 +6,7 @@ the allowed tokens and is sent the one chosen.
 """
 
 from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from outfold.agents.chat import Chat, Quotable
 from outfold.agents.episode import Action, Episode, Propose, Solve
@@ -15,8 +15,7 @@ from outfold.engine.trace import Choice
 QUERY_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 48, 48, 24
 TAG_TOKENS = 32  # ample for the tags of one turn
 
-Value = TypeVar("Value")
-Grammar = Generator[Choice, int, Value]
+type Grammar[Value] = Generator[Choice, int, Value]
 
 
 class Temperatures(NamedTuple):

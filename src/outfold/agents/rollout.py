@@ -29,7 +29,7 @@ Generate = Callable[[Mapping[int, Turn]], Collection[int] | None]
 
 
 class Sampler(Protocol):
-    def session(self, adapter: "Adapter | None", groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None) -> Any:
+    def session(self, adapter: Adapter | None, groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None) -> Any:
         """Something with a `generate` for these traces."""
 
 
@@ -45,7 +45,7 @@ class Agent:
     """A model, a search tool and the budgets they work under. The adapter decides which role it plays well."""
 
     def __init__(
-        self, engine: "Engine", retriever: Retriever, settings: AgentSettings, proposer: ProposerSettings
+        self, engine: Engine, retriever: Retriever, settings: AgentSettings, proposer: ProposerSettings
     ) -> None:
         self.engine, self.retriever, self.settings, self.proposer = engine, retriever, settings, proposer
         self.sampler: Sampler = engine  # only training points it elsewhere, so a stored run never does
@@ -55,7 +55,7 @@ class Agent:
 
     def run(
         self,
-        adapter: "Adapter | None",
+        adapter: Adapter | None,
         tasks: Sequence[Task],
         *,
         rollouts: int = 1,
@@ -81,7 +81,7 @@ class Agent:
                 advance(len(batch))
         return groups
 
-    def gradient(self, adapter: "Adapter", groups: Sequence[Sequence["Weighted"]]) -> tuple[float, "Tensor"] | None:
+    def gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
         return self.engine.gradient(adapter, groups)
 
     def demonstrate(self, task: Task, actions: Sequence[Action], retriever: Retriever) -> Episode | None:

@@ -28,7 +28,7 @@ class Prediction:
         return asked | {"prediction": self.answer, "searches": self.searches}
 
     @classmethod
-    def from_row(cls, row: Mapping[str, Any]) -> "Prediction":
+    def from_row(cls, row: Mapping[str, Any]) -> Prediction:
         question = Question(row["question"], tuple(row["answers"]), row["source"])
         return cls(question, row["prediction"], row["searches"])
 

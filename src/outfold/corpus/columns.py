@@ -93,6 +93,6 @@ def _printed_list(cell: str) -> list[Any] | str:
             # Item by item: NumPy prints no commas, and Python would join such items into one.
             with warnings.catch_warnings(action="ignore"):
                 return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
-    except (ValueError, SyntaxError, RecursionError):
+    except ValueError, SyntaxError, RecursionError:
         pass  # it only looked like a list, so it is the answer as written
     return cell

@@ -82,14 +82,14 @@ def inspect(path: Path, settings: CorpusSettings | None = None) -> dict[str, Any
     return counts | {"skipped": [asdict(item) for item in skipped]}
 
 
-def _count_questions(table: Table, corpus: "_Corpus") -> tuple[int, Unreadable | None]:
+def _count_questions(table: Table, corpus: _Corpus) -> tuple[int, Unreadable | None]:
     try:
         return sum(1 for _ in table_questions(table, corpus.settings, corpus.reporter(table.name))), None
     except Unreadable as error:
         return 0, error
 
 
-def _texts_or_fault(entry: Path | Table, corpus: "_Corpus", asked: int, fault: Unreadable | None) -> Iterator[Passage]:
+def _texts_or_fault(entry: Path | Table, corpus: _Corpus, asked: int, fault: Unreadable | None) -> Iterator[Passage]:
     """A table needs texts or questions, not both. With neither, the message covers whichever was meant."""
     try:
         yield from corpus.entry_texts(entry)

@@ -27,7 +27,7 @@ class Chunk:
     # The last node before the copy, then: to row, to column, from row, from column.
     copies: list[tuple[int, int, int, int, int]] = field(default_factory=list)
 
-    def part(self, start: int, end: int) -> "Chunk":
+    def part(self, start: int, end: int) -> Chunk:
         """Some of the nodes, as a pass of their own. It needs the keys and values of those before it."""
         lists = (self.tokens, self.positions, self.sequences, self.rows, self.columns)
         tokens, positions, sequences, rows, columns = (each[start:end] for each in lists)
@@ -152,7 +152,8 @@ class Forest:
         distance[slots, :used] = np.array(chunk.positions, np.int32)[:, None] - self.depths[chunk.sequences, :used]
         padded, by_row = every.reshape(-1, queries), distance.reshape(-1, queries, width)
         block = Block(slice(len(padded)), slice(0, len(every)), width, padded, every, None, by_row)
-        return Chunk(*(values.tolist() for values in nodes)), block, slots
+        tokens, positions, sequences, slot_rows, columns = nodes.tolist()
+        return Chunk(tokens, positions, sequences, slot_rows, columns), block, slots
 
 
 def _runs(rows: list[int], queries: list[int], widths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:

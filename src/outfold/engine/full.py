@@ -88,7 +88,9 @@ def _shard_of(whole: Tensor, like: Tensor) -> Tensor:
 def _sharded(model: Any) -> Any:
     """The embedding and the head stay whole, since the head runs outside the body, a few rows at a time."""
     device = model.device.type
-    mesh = DeviceMesh.from_group(dist.new_group(backend="nccl" if device == "cuda" else "gloo"), device)
+    group = dist.new_group(backend="nccl" if device == "cuda" else "gloo")
+    assert isinstance(group, dist.ProcessGroup)  # every process is a member
+    mesh = DeviceMesh.from_group(group, device)
     whole = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]

@@ -5,15 +5,11 @@ A small model's operations are so short that threads which share one spend much 
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def in_lanes(work: Callable[[Item], Result], items: Sequence[Item], lanes: int) -> Iterator[Result]:
+def in_lanes[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], lanes: int) -> Iterator[Result]:
     """Like `map`. Items start in their order."""
     if lanes == 1:
         yield from map(work, items)

@@ -21,12 +21,12 @@ class Matrix:
         self._transposed: Matrix | None = None
 
     @property
-    def transposed(self) -> "Matrix":
+    def transposed(self) -> Matrix:
         if self._transposed is None:  # only training needs it
             self._transposed = Matrix(self.weight.to_dense().T)
         return self._transposed
 
-    def plus(self, up: Tensor, down: Tensor) -> "Matrix":
+    def plus(self, up: Tensor, down: Tensor) -> Matrix:
         return Matrix(self.weight.to_dense().addmm(up, down), self.bias)
 
     def __call__(self, inputs: Tensor) -> Tensor:

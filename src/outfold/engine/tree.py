@@ -21,7 +21,7 @@ UNFUSED_WIDTH = 768
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
 
-_PASS: ContextVar["Pass"] = ContextVar("pass")  # the one that this thread is running
+_PASS: ContextVar[Pass] = ContextVar("pass")  # the one that this thread is running
 
 
 def prepare(body: Any) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from outfold.errors import UserError
 from outfold.exclusion import History, scoring_fold
@@ -13,7 +13,6 @@ from outfold.runs.journal import write_rows
 from outfold.splitting import split_sources
 from outfold.training.rewards import difficulty, matches
 
-Item = TypeVar("Item")
 Respond = Callable[[str, list[str]], Sequence[Sequence[str]]]  # a scorer's name and questions, to responses to each
 
 
@@ -53,7 +52,7 @@ class CrossFit:
         seed: int = 0,
         base: str = "base",
         log: str | Path | None = None,
-    ) -> "CrossFit":
+    ) -> CrossFit:
         """Split sources, given their texts. Copies stay together, and so do sources with the same one of `keys`."""
         keyed = {source: (key,) for source, key in (keys or {}).items()}
         passages = (Passage(source, source, text, keyed.get(source, ())) for source, text in texts.items())
@@ -64,7 +63,7 @@ class CrossFit:
             raise UserError(f"The source {source!r} is in no fold.")
         return self.folds[source]
 
-    def by_fold(self, items: Iterable[Item], source: Callable[[Item], str]) -> list[list[Item]]:
+    def by_fold[Item](self, items: Iterable[Item], source: Callable[[Item], str]) -> list[list[Item]]:
         """The items that each fold's scorer may train on."""
         parts: list[list[Item]] = [[] for _ in self.scorers]
         for item in items:

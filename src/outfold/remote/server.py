@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import httpx
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
@@ -22,9 +22,6 @@ UNALTERED = {
     "frequency_penalty": 0,
     "watermarking": False,
 }
-
-Result = TypeVar("Result")
-Reply = TypeVar("Reply", bound=BaseModel)
 
 
 class Refusal(ConnectionError):
@@ -147,11 +144,11 @@ class Server:
         refused = status in (400, 401, 403, 404) or (status == 500 and path == "load_lora_adapter")
         raise (Refusal if refused else ConnectionError)(f"/v1/{path} gave status {status}: {response.text[:400]}")
 
-    def _retried(self, call: Callable[[], Result]) -> Result:
+    def _retried[Result](self, call: Callable[[], Result]) -> Result:
         return with_retries(call, self.name)
 
 
-def _parse(kind: type[Reply], content: bytes) -> Reply:
+def _parse[Reply: BaseModel](kind: type[Reply], content: bytes) -> Reply:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:

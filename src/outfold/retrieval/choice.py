@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from outfold.retrieval.hybrid import HybridRetriever
 
 
-def choose_search(config: Config, progress: Progress) -> Callable[[Index], "Index | DenseRetriever | HybridRetriever"]:
+def choose_search(config: Config, progress: Progress) -> Callable[[Index], Index | DenseRetriever | HybridRetriever]:
     """A function from an index to its retriever. Call this before building the index, since it checks the encoder."""
     kind = config.agent.retriever
     if kind == "bm25" or config.agent.search_url:

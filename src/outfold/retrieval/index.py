@@ -68,7 +68,7 @@ class Index:
         self._stemmer = stemmer(*OTHER_LANGUAGES, "english")  # in the order that passages go through
 
     @classmethod
-    def build(cls, passages: Iterable[Passage], folder: Path) -> "Index":
+    def build(cls, passages: Iterable[Passage], folder: Path) -> Index:
         """Index `passages` beside `folder`, then rename, so that `folder` holds a whole index or nothing."""
         require_empty(Path(folder))
         target = Path(folder).resolve()

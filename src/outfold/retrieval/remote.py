@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import batched
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -39,8 +40,7 @@ class RemoteRetriever:
         self.client = httpx.Client(timeout=TIMEOUT_SECONDS, headers={"Authorization": f"Bearer {key}"} if key else {})
 
     def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]:
-        batches = (list(queries[start : start + BATCH]) for start in range(0, len(queries), BATCH))
-        return [hits for batch in batches for hits in self._post(batch, k)]
+        return [hits for batch in batched(queries, BATCH, strict=False) for hits in self._post(list(batch), k)]
 
     def _post(self, queries: list[str], k: int) -> list[list[Hit]]:
         try:

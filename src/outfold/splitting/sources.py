@@ -122,7 +122,7 @@ def _by_source(as_read: Spill, bounds: Array, owners: Array) -> tuple[Spill, Arr
     words = Spill(np.intc)
     for first, end in _block_bounds(starts):
         runs = order[first_runs[first] : first_runs[end]]
-        block = np.concatenate(list(map(as_read.read, bounds[runs].tolist(), bounds[runs + 1].tolist())))
+        block = np.concatenate(list(map(as_read.read, bounds[runs].tolist(), bounds[runs + 1].tolist(), strict=True)))
         ends = starts[first + 1 : end + 1] - starts[first] - np.arange(1, end - first + 1)  # without the stops
         words.append(np.insert(block, ends, STOP))
     return words, starts

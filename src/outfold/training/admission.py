@@ -46,7 +46,7 @@ class Candidate:
         return written | {"hops": question.hops, "verdict": self.verdict, "passages": passages}
 
     @classmethod
-    def from_row(cls, row: Row) -> "Candidate":
+    def from_row(cls, row: Row) -> Candidate:
         evidence = tuple(Passage(**passage) for passage in row["passages"])
         question = Question(row["question"], (row["label"],), row["source"], evidence, row["hops"])
         return cls(question, Verdict(row["verdict"]))

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from itertools import count, islice
 from random import Random
-from typing import TypeVar
 
 from outfold.seeds import derive_seed
 
-Item = TypeVar("Item")
 
-
-def batch_of(items: Sequence[Item], size: int, step: int, seed: int) -> list[Item]:
+def batch_of[Item](items: Sequence[Item], size: int, step: int, seed: int) -> list[Item]:
     """Batch number `step` of an endless series of shuffled passes over the items."""
     first, offset = divmod(step * size, len(items))
     passes = (Random(derive_seed(seed, visit)).sample(items, len(items)) for visit in count(first))

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from math import ceil
-from typing import TypeVar
 
 import psutil
 import torch
@@ -20,7 +19,6 @@ from outfold.training.loop import Loop
 from outfold.training.roles import SOLVER
 
 SAMPLES = 5
-Result = TypeVar("Result")
 
 
 def forecast(loop: Loop, scored_questions: int) -> Row:
@@ -70,7 +68,7 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
     }
 
 
-def _timed(work: Callable[[], Result]) -> tuple[float, Result]:
+def _timed[Result](work: Callable[[], Result]) -> tuple[float, Result]:
     started = time.monotonic()
     result = work()
     return time.monotonic() - started, result

@@ -44,7 +44,7 @@ def joined() -> Iterator[None]:
     dist.init_process_group("gloo", timeout=PATIENCE)
     try:
         yield
-    except (UserError, Outage):
+    except UserError, Outage:
         _dismiss()
         raise
     else:

@@ -6,6 +6,7 @@ the run's own solver took, whether it is given the whole bank or one fold.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import batched
 from math import ceil
 from random import Random
 
@@ -103,8 +104,7 @@ class Replay:
         return admitted_in(self.journal.rows(Log.PROPOSALS))
 
     def _batches(self, questions: Sequence[Question]) -> list[Sequence[Question]]:
-        size = self.config.admission.batch
-        return [questions[start : start + size] for start in range(0, len(questions), size)]
+        return list(batched(questions, self.config.admission.batch, strict=False))
 
 
 def _crossed(parts: list[Part]) -> list[Part]:

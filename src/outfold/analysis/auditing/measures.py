@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
-from typing import TypeVar
 
 from outfold.analysis.auditing.verdicts import Verdict
 from outfold.analysis.statistics import estimate
@@ -17,10 +16,9 @@ MEASURES: dict[str, Callable[[bool, bool, bool], bool]] = {
     "false_agreement": lambda label, response, match: match and not label,
     "lost_credit": lambda label, response, match: response and not label,
 }
-Key = TypeVar("Key", bound=Hashable)
 
 
-def grouped(verdicts: Sequence[Verdict], key: Callable[[Verdict], Key]) -> dict[Key, list[Verdict]]:
+def grouped[Key: Hashable](verdicts: Sequence[Verdict], key: Callable[[Verdict], Key]) -> dict[Key, list[Verdict]]:
     groups = defaultdict(list)
     for verdict in verdicts:
         groups[key(verdict)].append(verdict)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import batched
 from typing import Any
 
 import torch
@@ -34,8 +35,7 @@ class LocalJudge:
         found: list[list[str]] = [[] for _ in readings]
         lengths = {place: self._length(reading) for place, reading in enumerate(readings)}
         places = sorted((place for place in lengths if lengths[place] <= CONTEXT_TOKENS), key=lengths.__getitem__)
-        for start in range(0, len(places), BATCH):
-            batch = places[start : start + BATCH]
+        for batch in batched(places, BATCH, strict=False):
             shown = [readings[place] for place in batch]
             for place, written, quoted in zip(batch, self._write(shown), self._point(shown), strict=True):
                 found[place] = [written, quoted] if compatible(written, quoted) else []
