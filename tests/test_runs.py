@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -129,6 +130,28 @@ def test_a_newer_or_damaged_run_is_refused(tiny_run, tmp_path):
     (run / "outfold-run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match=r"format 99.*Upgrade"):
         outfold.ask(run, "B?")
+
+
+@pytest.mark.parametrize("name", ["outfold-run.json", "steps.jsonl"])
+def test_a_disk_that_fails_to_answer_once_loses_nothing(train_tiny, tiny_run, tmp_path, monkeypatch, name):
+    run, real, looks, failing = shutil.copytree(tiny_run, tmp_path / "run"), os.stat, [], None
+
+    def stat(path, **options):
+        if str(path) == str(run / name):
+            looks.append(path)
+            if len(looks) == failing:
+                raise OSError(errno.EIO, "Input/output error")
+        return real(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    train_tiny(run)
+    assert looks
+    for failing in range(1, len(looks) + 1):  # noqa: B007
+        looks.clear()
+        with pytest.raises(UserError, match="Input/output error"):
+            train_tiny(run)
+        assert contents(run) == contents(tiny_run)
+        assert len(Run(run).index) == len(Run(tiny_run).index)
 
 
 def test_keys_never_reach_the_run(train_tiny, tmp_path, monkeypatch):

@@ -17,8 +17,23 @@ class Outage(Exception):
     """Something the run depends on has failed. No score is recorded, and the same command resumes the run."""
 
 
+def size_of(path: Path) -> int | None:
+    """Its bytes, or None if nothing is there."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError, NotADirectoryError:
+        return None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def exists(path: Path) -> bool:
+    """`Path.exists` also says no when the disk fails to answer. Nothing may be deleted or overwritten on that word."""
+    return size_of(path) is not None
+
+
 def require_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if exists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or remove it.")
 
 

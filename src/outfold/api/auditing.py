@@ -8,7 +8,7 @@ from outfold.analysis.auditing import measures, review
 from outfold.analysis.auditing.cases import FEEDBACK, TRAINING, Case, read_cases
 from outfold.analysis.auditing.judges import Judge, choose_judge
 from outfold.analysis.auditing.verdicts import Verdict, gold_verdict, judge_cases
-from outfold.errors import UserError
+from outfold.errors import UserError, exists
 from outfold.progress import Progress
 from outfold.runs import Row, Run
 
@@ -35,7 +35,7 @@ def audit(
     path, progress = Path(target), progress or Progress()
     references = Run(path).references() if path.is_dir() else {}
     cases, judge = read_cases(path, references), judge or default_judge(references)
-    if sheet is not None and (Path(sheet).exists() or sheet_size < 1):
+    if sheet is not None and (exists(Path(sheet)) or sheet_size < 1):
         raise UserError(
             f"{sheet} exists already. Choose another name." if sheet_size >= 1 else "The sheet needs a row."
         )

@@ -14,7 +14,7 @@ from outfold.api.solver import Solver, make_agent, predict
 from outfold.config import Config, CorpusSettings, override
 from outfold.corpus import Skipped, read_questions
 from outfold.engine.engine import Engine
-from outfold.errors import UserError
+from outfold.errors import UserError, exists
 from outfold.progress import Progress
 from outfold.records import Question
 from outfold.retrieval import Index
@@ -56,7 +56,7 @@ def evaluate(
     names = _checkpoints(run, [at] if isinstance(at, str) else list(at))
     if limit is not None and limit < 1:
         raise UserError(f"The limit must be at least 1; got {limit}.")
-    if predictions is not None and (Path(predictions).exists() or not Path(predictions).absolute().parent.is_dir()):
+    if predictions is not None and (exists(Path(predictions)) or not Path(predictions).absolute().parent.is_dir()):
         raise UserError(f"Cannot write predictions to {predictions}: it exists already, or its folder does not.")
     sets = {} if suite is None else paper_suite(Path(suite), seed)
     for path in [questions] if isinstance(questions, str | Path) else questions:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import stat
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,13 +80,15 @@ def _our_folder(path: Path) -> str | None:
 def _reason_to_skip(path: Path, seen: set[str]) -> str | None:
     if path.name.startswith("."):
         return "hidden"
-    if not path.exists():
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
         return "a broken link"
     if os.path.realpath(path) in seen:
         return "a link to something already read"
-    if path.is_dir():
+    if stat.S_ISDIR(mode):
         return "made by a build tool" if path.name in _TOOL_FOLDERS else _our_folder(path)
-    return None if path.is_file() else "not a regular file"
+    return None if stat.S_ISREG(mode) else "not a regular file"
 
 
 @contextmanager

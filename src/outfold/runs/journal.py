@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from outfold.errors import Outage
+from outfold.errors import Outage, exists
 from outfold.runs.run import STEPS, Log, Row, Run
 
 
@@ -85,7 +85,7 @@ class Journal(Run):
 
     def _drop_uncommitted(self) -> None:
         sizes: dict[str, int] = {log: self.last_step["log_bytes"].get(log, 0) for log in Log}
-        if (self.folder / STEPS).exists():
+        if exists(self.folder / STEPS):
             sizes[STEPS] = (self.folder / STEPS).read_bytes().rfind(b"\n") + 1
         for name, size in sizes.items():
             if self._require_size(self.folder / name, size) > size:

@@ -11,7 +11,7 @@ from platform import python_version
 from filelock import FileLock, Timeout
 
 from outfold.config import Config, flatten
-from outfold.errors import UserError
+from outfold.errors import UserError, exists
 from outfold.runs.journal import write_durably
 from outfold.runs.run import FOLDS_FILE, FORMAT_VERSION, INDEX, MARKER, Row, Run, is_run
 
@@ -33,7 +33,7 @@ FREE_TO_CHANGE = (
 
 
 def require_available(folder: Path) -> None:
-    if folder.exists() and not is_run(folder) and not _is_unstarted(folder):
+    if exists(folder) and not is_run(folder) and not _is_unstarted(folder):
         raise UserError(f"{folder} holds something other than a run. Choose a new or empty folder for --out.")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outfold.config import Config
-from outfold.errors import UserError
+from outfold.errors import UserError, exists, size_of
 from outfold.exclusion import History
 from outfold.retrieval import Index
 
@@ -28,7 +28,7 @@ class Log(StrEnum):
 
 
 def is_run(path: Path) -> bool:
-    return (Path(path) / MARKER).is_file()
+    return exists(Path(path) / MARKER)
 
 
 class Run:
@@ -101,13 +101,13 @@ class Run:
 
     def _require_size(self, path: Path, size: int) -> int:
         """The size of a file that should hold at least this many bytes."""
-        if (found := path.stat().st_size if path.is_file() else 0) < size:
+        if (found := size_of(path) or 0) < size:
             raise UserError(f"{path} is damaged: it is missing, or shorter than the run recorded.")
         return found
 
     def _read(self, name: str, size: int | None = None) -> Iterator[Row]:
         path = self.folder / name
-        if size == 0 or (size is None and not path.exists()):
+        if size == 0 or (size is None and not exists(path)):
             return
         if size is not None:
             self._require_size(path, size)
