@@ -71,7 +71,7 @@ class Engine:
             None
         }
         self.fingerprint = fingerprint(model)
-        bound_heap(model)
+        heap = bound_heap(model)
         self.body = model.base_model
         self.tuning: LoraTuning | FullTuning
         if settings.tuning == "full":
@@ -79,7 +79,7 @@ class Engine:
 
             self.tuning = full.FullTuning(model)
         else:
-            self.tuning = LoraTuning(model, settings.lora_rank)
+            self.tuning = LoraTuning(model, settings.lora_rank, heap)
         self.head = Head(model, self._prose_tokens)
         if not self.shares_prefixes:
             check_plain_path(model_name, model, self.tokenizer, self.head)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outfold.engine.adapter import SCALE, Adapter
 from outfold.engine.linear import Matrix, wrap_linear_layers
+from outfold.engine.memory import Heap
 from outfold.errors import UserError
 
 MERGED_WEIGHTS = 500_000_000  # the most of which sampling holds a second copy
@@ -19,8 +20,8 @@ LANE_WEIGHTS = 20_000_000  # a smaller model's pass is mostly Python, which thre
 class LoraTuning:
     in_lockstep = False
 
-    def __init__(self, model: Any, rank: int) -> None:
-        self.learner, self.rank = model, rank
+    def __init__(self, model: Any, rank: int, heap: Heap) -> None:
+        self.learner, self.rank, self.heap = model, rank, heap
         self.device, self.dtype = model.device, model.dtype
         self.layers = wrap_linear_layers(model, model.base_model)
         if not self.layers:
@@ -50,8 +51,11 @@ class LoraTuning:
         weights = self._working_copy(adapter)
         if not self.merges:
             return partial(self._use, weights)
-        pairs = zip(self.layers.values(), weights[::2], weights[1::2], strict=True)
-        return partial(self._use, merged=[layer.matrix.plus(up, down) for layer, down, up in pairs])
+        merged = []
+        for layer, down, up in zip(self.layers.values(), weights[::2], weights[1::2], strict=True):
+            self.heap.tidy()  # this copy of the model is made outside any pass
+            merged.append(layer.matrix.plus(up, down))
+        return partial(self._use, merged=merged)
 
     def for_training(self, adapter: Adapter) -> list[Tensor]:
         """Put the adapter to use in `learner`. Returns the tensors that get a gradient."""

@@ -32,7 +32,7 @@ class Heap:
         self.in_use, self.next_check = 0, 0.0
 
     def tidy(self, *_: object) -> None:
-        if monotonic() < self.next_check:
+        if not IS_GLIBC or monotonic() < self.next_check:
             return
         # A process that really holds that much would otherwise release and fault in pages at every pass.
         if _resident() > max(self.limit, self.in_use + self.limit / 8):
@@ -41,14 +41,14 @@ class Heap:
         self.next_check = monotonic() + CHECK_SECONDS
 
 
-def bound_heap(model: PreTrainedModel) -> None:
+def bound_heap(model: PreTrainedModel) -> Heap:
     """Check it before each layer, since one pass can add gigabytes beside what an earlier one freed."""
     heap = Heap(sum(weight.nbytes for weight in model.parameters()))
     # Most of transformers' layers have this base class. Other models are checked once a pass.
     layers: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
-    if IS_GLIBC:
-        for module in layers or [model.base_model]:
-            module.register_forward_pre_hook(heap.tidy)
+    for module in layers or [model.base_model]:
+        module.register_forward_pre_hook(heap.tidy)
+    return heap
 
 
 def _resident() -> int:
