@@ -1,12 +1,21 @@
 """Whole rounds on each family of models, and what is peculiar to Qwen3.5. test_engine.py has the plain references."""
 
 from itertools import pairwise
+from random import Random
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
-from support.reference import check_against_reference, make_engine, reference_log_probs, sample
+from support.reference import (
+    Steps,
+    check_against_reference,
+    check_traces,
+    make_engine,
+    random_adapter,
+    reference_log_probs,
+    sample,
+)
 from support.scripted import Always, scripted_agent
 from support.tiny import ARCHITECTURES, SIZES, THINKING_TEMPLATE, make_model, make_multimodal_qwen, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -14,8 +23,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 import outfold
 from outfold.agents.chat import Chat
 from outfold.agents.episode import Action, Solve
-from outfold.engine import plain
-from outfold.engine.trace import Pick, Trace
+from outfold.engine import recurrent
+from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
 from outfold.records import Passage
 from outfold.runs import Run
@@ -36,7 +45,8 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qwen_run(qwen, train_tiny, tmp_path_factory):
-    train_tiny(out := tmp_path_factory.mktemp("run"), model=qwen, settings=ONE_ROUND)
+    longer = {"admission.questions": 10, "solver.updates": 3}  # so that the solver earns an advantage
+    train_tiny(out := tmp_path_factory.mktemp("run"), model=qwen, settings=ONE_ROUND | longer)
     return out
 
 
@@ -67,7 +77,6 @@ def test_the_multimodal_checkpoint_equals_the_reference(qwen):
 @pytest.mark.parametrize("architecture", MAMBAS)
 def test_a_model_with_mamba_layers_equals_the_reference(architecture, tmp_path, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, architecture, SIZES | MAMBAS[architecture])
-    monkeypatch.setattr(plain, "SLICE_COLUMNS", 2)
     model = make_model(tmp_path, architecture)
     check_against_reference(model, make_engine(model, micro_batch_tokens=20), 1e-3, 1e-3)
 
@@ -126,8 +135,34 @@ def test_guided_decoding_starts_after_an_empty_thought():
     assert not chat.opens_thought
 
 
-def test_qwen_reads_equal_prompts_once_and_forks_their_state(qwen):
+@pytest.mark.parametrize("seed", range(6))
+def test_qwen_s_state_is_forked_rightly_in_any_tree(qwen, seed, monkeypatch):
+    """Prompts of few different tokens branch often, repeat each other, and end inside one another."""
+    random = Random(seed)
+    monkeypatch.setattr(recurrent, "CALL_TOKENS", random.choice([0, 128]))
+    engine = make_engine(qwen, micro_batch_tokens=random.choice([5, 40, 1000]))
+    adapter, narrow = random_adapter(engine), Choice(frozenset([5, 6]))
+    prompts = [random.choices([5, 6], k=random.choice([1, 2, 3, 9, 70])) for _ in range(6)]
+    groups = [[Trace(list(prompt)) for _ in range(random.randint(1, 3))] for prompt in prompts]
+    traces = [trace for group in groups for trace in group]
+    session = engine.session(adapter, groups, range(len(traces)))
+    for playing in (range(len(traces)), random.sample(range(len(traces)), 4), range(len(traces))):
+        session.generate({at: Steps([narrow] * random.randint(1, 3), draft=[5, 6]) for at in playing})
+        for trace in traces:
+            trace.ids += random.choices([5, 6], k=random.choice([0, 1, 2, 20]))
+    weighted = [[(trace, random.uniform(-1, 1)) for trace in group] for group in groups]
+    check_traces(qwen, engine, adapter, weighted, 1e-3, 1e-3)
+
+
+def test_qwen_s_recurrent_layers_read_a_shared_prompt_once(qwen):
     engine, shapes = make_engine(qwen), []
+    engine.body.layers[0].linear_attn.in_proj_qkv.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
+    sample(engine, None)
+    assert shapes[:2] == [(1, 15), (3, 17)]
+
+
+def test_the_plain_path_reads_equal_prompts_once_and_forks_their_state(tmp_path):
+    engine, shapes = make_engine(make_model(tmp_path, "lfm2")), []
     engine.body.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
     sample(engine, None)
     assert shapes[:2] == [(3, 32), (9, 1)]

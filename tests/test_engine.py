@@ -20,7 +20,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import forest, gradient, lora, memory, plain, tree, tree_cache
+from outfold.engine import forest, gradient, lora, memory, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -30,7 +30,7 @@ from outfold.errors import UserError
 def test_log_probs_and_gradients_equal_the_reference(architecture, tmp_path):
     name = make_model(tmp_path, architecture)
     engine = make_engine(name)
-    assert engine.shares_prefixes == (architecture not in ("gpt2", "qwen3_5_text"))
+    assert engine.shares_prefixes == (architecture not in ("gpt2", "lfm2"))
     check_against_reference(name, engine, 1e-3, 1e-3)
 
 
@@ -47,13 +47,13 @@ def test_long_rows_in_pieces_equal_the_reference(architecture, tmp_path, monkeyp
     assert any(block.columns is not None for block in found)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_small_passes_equal_the_reference(architecture, tmp_path):
     model = make_model(tmp_path, architecture)
     check_against_reference(model, make_engine(model, micro_batch_tokens=7), 1e-3, 1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])
 def test_a_plain_cache_that_grows_and_loses_rows_equals_the_reference(architecture, tmp_path):
     model = make_model(tmp_path, architecture)
     engine, traces = make_engine(model), [Trace([7, 8, 9]), Trace([7, 8, 9]), Trace([5, 6])]
@@ -66,10 +66,8 @@ def test_a_plain_cache_that_grows_and_loses_rows_equals_the_reference(architectu
         assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_5_text"])
-def test_plain_prompts_read_in_slices_equal_the_reference(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr(plain, "SLICE_COLUMNS", 2)
-    model = make_model(tmp_path, architecture)
+def test_plain_prompts_read_in_slices_equal_the_reference(tmp_path):
+    model = make_model(tmp_path, "gpt2")
     engine = make_engine(model, micro_batch_tokens=20)
     check_against_reference(model, engine, 1e-3, 1e-3, results=30)
     counts = count_tokens(engine)
@@ -118,8 +116,9 @@ def count_tokens(engine):
     return counts
 
 
-def test_nothing_is_computed_twice(tiny_model):
-    engine = make_engine(tiny_model)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_nothing_is_computed_twice(architecture, tmp_path):
+    engine = make_engine(make_model(tmp_path, architecture))
     counts = count_tokens(engine)
     groups = sample(engine, None, seeds=None, draft=())
     prefixes = {tuple(t.ids[:end]) for group in groups for t in group for end in range(1, t.picks[-1].position + 1)}
@@ -138,7 +137,7 @@ def test_micro_batches_compute_their_common_start_once(tiny_model):
     assert counts == [20, 14, 14, 14]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_lanes_equal_the_reference_and_repeat_exactly(architecture, tmp_path, monkeypatch, two_threads):
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)
     monkeypatch.setattr(tree_cache, "LANE_TOKENS", 2)

@@ -46,6 +46,7 @@ def long_turns(engine, adapter, seeds):
 @pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))
 def test_recorded_passes_equal_the_reference(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(tree_cache, "RECORDED_STEPS", 4)
+    monkeypatch.setattr(tree_cache, "RECORDED_ROWS", 2)
     model = make_model(tmp_path, architecture)
     engine, played = recording_engine(model, monkeypatch)
     for seed, seeds in enumerate([range(7), None]):
@@ -55,7 +56,7 @@ def test_recorded_passes_equal_the_reference(architecture, tmp_path, monkeypatch
             expected = reference_log_probs(reference, trace).tolist()
             assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
     assert len(played) > 50
-    assert 2 < len(set(played)) < 15
+    assert 2 < len(set(played)) < 20
 
 
 @pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))
@@ -67,7 +68,7 @@ def test_fused_norms_change_no_output(architecture, tmp_path):
     kernels.fuse_norms(model.base_model)
     assert torch.allclose(model(ids).logits, expected, atol=1e-4)
     assert list(model.state_dict()) == names
-    assert isinstance(model.base_model.norm, torch.nn.RMSNorm) == (architecture != "gemma3_text")
+    assert isinstance(model.base_model.norm, torch.nn.RMSNorm) == (architecture not in ("gemma3_text", "qwen3_5_text"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

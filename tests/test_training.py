@@ -123,7 +123,7 @@ def test_an_outage_is_never_a_reward_and_the_run_resumes(train_tiny, tiny_run, t
 def test_a_recurrent_model_runs_a_round_on_the_plain_path(train_tiny, tmp_path):
     said = []
     progress = type("Listener", (outfold.Progress,), {"say": lambda _, message: said.append(message)})()
-    model = make_model(tmp_path / "model", "qwen3_5_text")
+    model = make_model(tmp_path / "model", "lfm2")
     settings = {"rounds": 1, "warm.updates": 0, "probe_questions": 0, "admission.questions": 4, "solver.updates": 1}
     assert (
         train_tiny(tmp_path / "run", model=model, settings=settings, progress=progress)["checkpoints"][-1] == "round-1"

@@ -83,6 +83,10 @@ def check_against_reference(name, engine, log_prob_error, gradient_error, size=0
     adapter = random_adapter(engine, size=size)
     groups = sample(engine, adapter, results=results)
     weighted = [[(trace, weight) for trace, weight in zip(group, (1.0, -0.7, 0.0), strict=True)] for group in groups]
+    check_traces(name, engine, adapter, weighted, log_prob_error, gradient_error)
+
+
+def check_traces(name, engine, adapter, weighted, log_prob_error, gradient_error):
     model, loss = reference_model(name, engine, adapter), 0
     for trace, weight in (item for group in weighted for item in group):
         expected = reference_log_probs(model, trace)

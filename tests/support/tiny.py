@@ -38,10 +38,12 @@ ARCHITECTURES = {
     "mistral": SIZES | {"sliding_window": 12},
     "gemma3_text": SIZES | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048, "initializer_range": 0.2},
+    "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": SIZES
     | {
         "head_dim": 32,
-        "layer_types": ["linear_attention", "full_attention"],
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
         "linear_num_key_heads": 2,
@@ -100,12 +102,20 @@ def make_tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=template)
 
 
+def _with_long_memory(model):
+    """A new Gated DeltaNet forgets nearly all at every token, which would hide a wrong state."""
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.data -= 5
+    return model
+
+
 def make_model(folder, architecture="llama", template=TEMPLATE, seed=0, **changes):
     tokenizer = make_tokenizer(template)
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
     torch.manual_seed(seed)
     config = AutoConfig.for_model(architecture, **(ARCHITECTURES[architecture] | tokens | changes))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _with_long_memory(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -122,7 +132,7 @@ def make_multimodal_qwen(folder, **changes):
         tie_word_embeddings=text["tie_word_embeddings"],
     )
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    _with_long_memory(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

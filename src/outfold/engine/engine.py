@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outfold.config import EngineSettings
-from outfold.engine import tree
+from outfold.engine import recurrent, tree
 from outfold.engine.adapter import Adapter
 from outfold.engine.conformance import check_plain_path
 from outfold.engine.gradient import MicroBatch, Weighted, common_start, differentiate, micro_batches, pair_off
@@ -81,7 +81,9 @@ class Engine:
         else:
             self.tuning = LoraTuning(model, settings.lora_rank, heap)
         self.head = Head(model, self._prose_tokens)
-        if not self.shares_prefixes:
+        if self.shares_prefixes:
+            tree.prepare(self.body)
+        else:
             check_plain_path(model_name, model, self.tokenizer, self.head)
         self.micro_batch_tokens = settings.micro_batch_tokens
         self.recorder = Recorder() if self.device.type == "cuda" else None
@@ -139,7 +141,8 @@ class Engine:
 
     def _gradient(self, adapter: Adapter, groups: Sequence[Sequence[Weighted]]) -> tuple[float, Tensor] | None:
         lanes = self._lanes
-        start = common_start(groups) if self.shares_prefixes and not self.tuning.in_lockstep else []
+        has_stem = self.shares_prefixes and not (self.tuning.in_lockstep or recurrent.mixers(self.body))
+        start = common_start(groups) if has_stem else []
         budget = self.micro_batch_tokens // lanes + len(start)
         batches = list(micro_batches(groups, budget, self.shares_prefixes))
         if self.tuning.in_lockstep:  # a sharded model needs every process in every pass

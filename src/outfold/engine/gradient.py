@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from outfold.engine.head import Head
-from outfold.engine.trace import Choice, Trace
+from outfold.engine.trace import Choice, Trace, common_length
 
 Weighted = tuple[Trace, float]
 HiddenStates = Callable[[Sequence[Sequence[Trace]]], tuple[Tensor, list[list[int]]]]
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
 def common_start(groups: Sequence[Sequence[Weighted]]) -> list[int]:
     """The ids that all traces with weight begin with, short of the first state that a pick is drawn from."""
     starts = [trace.ids[: trace.picks[0].position - 1] for group in groups for trace, _ in _live(group)] or [[]]
-    return min(starts)[: _common_length(min(starts), max(starts))]
+    return min(starts)[: common_length(min(starts), max(starts))]
 
 
 def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[MicroBatch]:
@@ -43,7 +43,7 @@ def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: boo
     for group in groups:
         for part, size in _parts(group, budget, shared):
             # Such as the instructions, which a pass computes once.
-            common = _common_length(batch[0][0][0].context, part[0][0].context) if batch and shared else 0
+            common = common_length(batch[0][0][0].context, part[0][0].context) if batch and shared else 0
             if batch and used + size - common > budget:
                 yield MicroBatch(batch, used)
                 batch, used, common = [], 0, 0
@@ -74,7 +74,7 @@ def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tup
     size, previous = 0, list[int]()
     for trace, weight in sorted(_live(group), key=lambda item: item[0].ids):
         ids = trace.context
-        new = len(ids) - shared * _common_length(previous, ids)
+        new = len(ids) - shared * common_length(previous, ids)
         if part and size + new > budget and 2 * new > len(ids):
             yield part, size
             part, size, new = [], 0, len(ids)
@@ -82,11 +82,6 @@ def _parts(group: Sequence[Weighted], budget: int, shared: bool) -> Iterator[tup
         size, previous = size + new, ids
     if part:
         yield part, size
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
-    return next(differing, min(len(first), len(second)))
 
 
 def differentiate(hidden_states: HiddenStates, head: Head, batch: list[list[Weighted]]) -> tuple[float, Tensor, Tensor]:

@@ -80,6 +80,7 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     """A frozen causal language model on its device, and its tokenizer."""
     device = choose_device(settings)
     config = load_architecture(name)
+    config = config.text_config if config.model_type == "qwen3_5" else config  # only its text model is loaded
     # These kinds of rotary embedding change with the longest position in a pass, which packing would alter.
     rope = str(getattr(config, "rope_parameters", ""))
     packs = config.model_type in tree.ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
@@ -87,8 +88,6 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     model = load_weights(
         AutoModelForCausalLM, name, dtype=choose_dtype(settings, device), attn_implementation=attention
     )
-    if packs:
-        tree.prepare(model.base_model)
     if device.type == "cpu":
         keep_freed_memory()
     else:

@@ -12,9 +12,6 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from outfold.engine.trace import Trace
 
-# The fewest that a slice of the prompts has. Recurrent layers scan 64 at a time, and ignore the padding of a lone one.
-SLICE_COLUMNS = 64
-
 
 def _distinct(sequences: Sequence[list[int]]) -> tuple[list[Tensor], list[int]]:
     rows: dict[tuple[int, ...], int] = {}
@@ -65,13 +62,13 @@ class _RoomyLayer(DynamicLayer):
 def _resumes_reading(config: Any) -> bool:
     """Some recurrent layers, such as Jamba's, go wrong when given several tokens on top of their state."""
     kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} or config.model_type == "qwen3_5_text"
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
 class PlainCache:
     """The model's own cache. Equal prompts are read once and their state forked; each turn reads its prompts anew."""
 
-    takes_chunks = replays = False
+    takes_chunks = takes_drafts = replays = False
 
     def __init__(self, body: Any, device: torch.device, chunk_tokens: int) -> None:
         self.body, self.device, self.chunk_tokens = body, device, chunk_tokens
@@ -93,7 +90,7 @@ class PlainCache:
             rows, row_of = _distinct([ids for _, ids in sequences])
             tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(self.device)
             self.cache, self.mask, tokens = None, (tokens >= 0).long(), tokens.clamp(min=0)
-        most = max(1, tokens.shape[1] // SLICE_COLUMNS) if self.takes_slices else 1
+        most = tokens.shape[1] if self.takes_slices else 1
         end = self.mask.shape[1] - tokens.shape[1]
         for some in tokens.tensor_split(min(most, ceil(tokens.numel() / self.chunk_tokens)), dim=1):
             end += some.shape[1]

@@ -67,7 +67,7 @@ class Session:
 
     def _draft(self, guide: Guide) -> list[int]:
         """A pass with a draft cannot be replayed. That costs more than free text's short drafts save."""
-        return guide.draft() if self.cache.takes_chunks and not (self.cache.replays and guide.choice is None) else []
+        return guide.draft() if self.cache.takes_drafts and not (self.cache.replays and guide.choice is None) else []
 
     def _finish_forced(self, index: int, guide: Guide) -> bool:
         """Write the tokens that need no model, to be fed in one chunk. Returns whether the turn is over."""

@@ -49,6 +49,11 @@ class Guide(Protocol):
         """A guess at the next tokens. It changes the speed of sampling, never its outcome."""
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differing, min(len(first), len(second)))
+
+
 def forced_token(choice: Choice | None) -> int | None:
     """The token that `choice` leaves no alternative to, if any."""
     if choice is not None and not choice.prose and len(choice.ids) == 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from outfold.engine import recurrent
 from outfold.engine.forest import Block, Chunk
 
 ATTENTION = "outfold_tree"
-# Tokens of these architectures meet in attention only, so packing them is exact. Each is tested against the reference.
-ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"})
+# Their tokens meet only in attention and in the layers that `recurrent` runs. Each is tested against the reference.
+ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "smollm3", "gemma3_text"})
 # On a CPU in bfloat16, two products beat the fused kernel twofold. They keep every score, so only short rows use them.
 UNFUSED_WIDTH = 768
 
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
+# Given a recurrent layer and its input [1, nodes, size], gives its output.
+Recurrence = Callable[[Any, Tensor], Tensor]
 
 _PASS: ContextVar[Pass] = ContextVar("pass")  # the one that this thread is running
 
 
 def prepare(body: Any) -> None:
-    """Nodes whose final state is not wanted only lend keys and values, so they skip the last MLP."""
+    """Call this once the body's layers are those that will run."""
+
+    def mix(mixer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+        return _PASS.get().recur(mixer, hidden_states)
 
     def narrow(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].index_select(1, _PASS.get().wanted)
@@ -34,6 +41,10 @@ def prepare(body: Any) -> None:
         current = _PASS.get()
         return output.new_zeros(1, current.nodes.shape[1], output.shape[2]).index_copy(1, current.wanted, output)
 
+    for mixer in recurrent.mixers(body):
+        recurrent.close_gates_on_padding(mixer)
+        mixer.forward = partial(mix, mixer)
+    # Nodes whose final state is not wanted only lend keys and values, so they skip the last MLP.
     body.layers[-1].mlp.register_forward_pre_hook(narrow)
     body.layers[-1].mlp.register_forward_hook(widen)
 
@@ -57,14 +68,13 @@ class Pass:
     def tensor(self, indexes: Any) -> Tensor:
         return torch.as_tensor(np.asarray(indexes), device=self.device)
 
-    def run(self, body: Any, source: KeyValueSource) -> Tensor:
-        self.source, self.masks = source, {}
-        earlier = _PASS.set(self)
+    def run(self, body: Any, source: KeyValueSource, recur: Recurrence) -> Tensor:
+        self.source, self.recur, self.masks = source, recur, {}
         try:
-            hidden = body(input_ids=self.nodes[:1], position_ids=self.nodes[1:2], use_cache=False).last_hidden_state
+            with _PASS.set(self):
+                hidden = body(input_ids=self.nodes[:1], position_ids=self.nodes[1:2], use_cache=False).last_hidden_state
         finally:
-            _PASS.reset(earlier)
-            del self.source  # it refers back to this pass, and the cycle would keep a finished session's cache alive
+            del self.source, self.recur  # they refer back to this pass, and would keep a finished session's cache alive
         return hidden[0].index_select(0, self.wanted)
 
     def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,8 @@
 """The forward passes of sampling over a prefix tree, with a cache."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from math import ceil
@@ -15,17 +16,19 @@ from torch import Tensor
 from outfold.engine.forest import Block, Chunk, Forest
 from outfold.engine.graphs import Recorder, Recording
 from outfold.engine.lanes import in_lanes
+from outfold.engine.recurrent import Scan, States, mixers
 from outfold.engine.tree import Pass, number_nodes
 
 LANE_TOKENS = 128  # a shorter pass mostly reads the weights, which every lane would do again
 STEPS_BEFORE_RECORDING = 3  # a recording costs two passes, which a turn that is about to end would not repay
 RECORDED_STEPS = 96  # the fewest that fit before the cache grows, and is recorded anew
 ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned
+RECORDED_ROWS = 8  # the fewest that a recurrent layer is recorded with
 Hook = Callable[[], object]
 
 
 class TreeCache:
-    """Keys and values of a batch of episodes. It lives across their turns, and ends with them."""
+    """Keys, values and recurrent states of a batch of episodes. It lives across their turns, and ends with them."""
 
     takes_chunks = True
 
@@ -41,7 +44,9 @@ class TreeCache:
         self.body, self.device, self.chunk_tokens, self.lanes = body, device, chunk_tokens, lanes
         self.forest, self.group_size = Forest(rows), max(Counter(rows).values())
         self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
-        self.capacity, self.single_steps = 0, 0
+        self.states = States(len(rows)) if mixers(body) else None
+        self.takes_drafts = self.states is None  # a recurrent state cannot be rewound
+        self.capacity, self.single_steps, self.recorded_rows = 0, 0, 0
         self.recorder, self.replays = recorder, recorder is not None
         self.recording: Recording | None = None
 
@@ -55,11 +60,12 @@ class TreeCache:
             self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
         single = bool(self.layers) and not chunk.copies and all(len(tokens) == 1 for _, tokens in feeds)
         self.single_steps = single * (self.single_steps + 1)
+        paths = {index: nodes for (index, _), nodes in zip(feeds, outputs, strict=True)}
         if self.recorder and single and (self.recording or self.single_steps >= STEPS_BEFORE_RECORDING):
-            return self._replay(chunk, wanted, self.recorder), states
-        return self._in_passes(chunk, wanted), states
+            return self._replay(chunk, paths, wanted, self.recorder), states
+        return self._in_passes(chunk, paths, wanted), states
 
-    def _in_passes(self, chunk: Chunk, wanted: np.ndarray) -> Tensor:
+    def _in_passes(self, chunk: Chunk, paths: Mapping[int, list[int]], wanted: np.ndarray) -> Tensor:
         size = len(chunk.tokens)
         lanes = self.lanes if min(size, self.chunk_tokens) >= self.lanes * LANE_TOKENS else 1
         passes = lanes * ceil(size / self.chunk_tokens)
@@ -74,7 +80,8 @@ class TreeCache:
             try:
                 part, some = chunk.part(start, end), wanted[(start <= wanted) & (wanted < end)] - start
                 forward = Pass(part, self.forest.blocks(part, self.device.type), some, self.device)
-                return self._run(forward, stored[at].acquire, stored[at + 1].release)
+                scan = Scan.along(_between(paths, start, end), end - start, self.device) if self.states else None
+                return self._run(forward, scan, stored[at].acquire, stored[at + 1].release)
             finally:
                 stored[at + 1].release(layers)  # so that a failure leaves none waiting
 
@@ -83,17 +90,28 @@ class TreeCache:
     def rewind(self, sequence: int, length: int) -> None:
         self.forest.rewind(sequence, length)
 
-    def _replay(self, chunk: Chunk, wanted: np.ndarray, recorder: Recorder) -> Tensor:
+    def _replay(self, chunk: Chunk, paths: Mapping[int, list[int]], wanted: np.ndarray, recorder: Recorder) -> Tensor:
         """A pass of one token a sequence. All have one shape until the cache grows, and so one recording serves."""
         stores = [self._store(layer, store[0, 0, :, 0]) for layer, store in self.layers.items()]
         grid, block, slots = self.forest.grid(chunk, self.group_size, stores[0].shape[3])
         forward = Pass(grid, [block], block.unpadded, self.device)
-        inputs = [forward.nodes, forward.wanted, *forward.distances]
-        if self.recording is None:
-            self.recording = recorder.record(partial(self._run, forward), inputs)
-        return self.recording(inputs).index_select(0, forward.tensor(slots[wanted]))
+        # Recurrent states are large, so their rows are recorded anew whenever half of them have finished.
+        rows = min(len(self.forest.rows), max(RECORDED_ROWS, 1 << (len(paths) - 1).bit_length())) if self.states else 0
 
-    def _run(self, forward: Pass, before: Hook = lambda: None, after: Hook = lambda: None) -> Tensor:
+        def scan(moving: Mapping[int, int]) -> Scan | None:
+            return Scan.fixed(moving, rows, len(grid.tokens), self.states, self.device) if self.states else None
+
+        def inputs(scan: Scan | None) -> list[Tensor]:
+            return [forward.nodes, forward.wanted, *forward.distances, *(scan.inputs if scan else ())]
+
+        if self.recording is None or rows != self.recorded_rows:
+            idle = scan({})  # recording runs the pass, which must move no state on
+            self.recording = recorder.record(partial(self._run, forward, idle), inputs(idle))
+            self.recorded_rows = rows
+        hidden = self.recording(inputs(scan({index: slots[node] for index, (node,) in paths.items()})))
+        return hidden.index_select(0, forward.tensor(slots[wanted]))
+
+    def _run(self, forward: Pass, scan: Scan | None, before: Hook = lambda: None, after: Hook = lambda: None) -> Tensor:
         """`before` and `after` are called around each layer's write."""
         rows, columns = forward.nodes[2:]
 
@@ -114,7 +132,14 @@ class TreeCache:
 
             return read
 
-        return forward.run(self.body, source)
+        def recur(mixer: Any, hidden: Tensor) -> Tensor:
+            assert scan and self.states
+            before()
+            output = scan.run(self.states, mixer, hidden)
+            after()
+            return output
+
+        return forward.run(self.body, source, recur)
 
     def _store(self, layer: int, key: Tensor) -> Tensor:
         """A layer's store for keys like this one, grown to the present capacity."""
@@ -126,3 +151,11 @@ class TreeCache:
             store[:, :, :, : old.shape[3]] = old
         self.layers[layer] = store
         return store
+
+
+def _between(paths: Mapping[int, list[int]], start: int, end: int) -> dict[int, list[int]]:
+    """The parts of the paths that lie in this range of nodes, numbered from its start."""
+    return {
+        index: [node - start for node in nodes[bisect_left(nodes, start) : bisect_left(nodes, end)]]
+        for index, nodes in paths.items()
+    }

@@ -1,12 +1,15 @@
 """The forward passes of an update over a prefix tree, with gradient."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.recurrent import Scan, States
 from outfold.engine.trace import Trace
 from outfold.engine.tree import Pass, number_nodes
 
@@ -23,8 +26,8 @@ class Stem:
         self.states: list[Tensor] = []  # by layer, [key or value, nodes, heads, size]
         if ids:
             forest = Forest([0])
-            chunk, _ = forest.grow([(0, ids)])
-            _run_whole(body, device, forest, chunk, np.zeros(0, np.int64), self._keep)
+            chunk, paths = forest.grow([(0, ids)])
+            _run_whole(body, device, forest, chunk, paths, np.zeros(0, np.int64), self._keep)
         self.lent = [states.detach().requires_grad_() for states in self.states]
 
     def _keep(self, _layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +53,7 @@ def tree_hidden(
     wanted, states = number_nodes(
         [[nodes[pick.position - 1 - skipped] for pick in trace.picks] for trace, nodes in picked]
     )
-    return _run_whole(body, device, forest, chunk, wanted, stem.before), states
+    return _run_whole(body, device, forest, chunk, outputs, wanted, stem.before), states
 
 
 def _run_whole(
@@ -58,6 +61,7 @@ def _run_whole(
     device: torch.device,
     forest: Forest,
     chunk: Chunk,
+    paths: list[list[int]],
     wanted: np.ndarray,
     of_all_nodes: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> Tensor:
@@ -80,4 +84,9 @@ def _run_whole(
 
         return lambda index, block: (gather(key, index, block), gather(value, index, block))
 
-    return forward.run(body, source)
+    scan = cache(lambda: Scan.along(dict(enumerate(paths)), len(chunk.tokens), device))
+
+    def recur(mixer: Any, hidden: Tensor) -> Tensor:
+        return scan().run(States(len(paths)), mixer, hidden)
+
+    return forward.run(body, source, recur)
