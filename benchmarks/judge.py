@@ -14,8 +14,7 @@ from pathlib import Path
 from random import Random
 
 from outfold.analysis.auditing.cases import Case
-from outfold.analysis.auditing.judges import Reading
-from outfold.analysis.auditing.readers import LocalJudge
+from outfold.analysis.auditing.judges import LocalJudge, Reading
 from outfold.analysis.auditing.verdicts import verdict
 from outfold.answers import answer_key, compatible
 

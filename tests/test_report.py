@@ -1,13 +1,14 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 import outfold
 from outfold import UserError
-from outfold.analysis.auditing import readers
+from outfold.analysis.auditing import judges
 from outfold.analysis.reporting.page import verdict
 
 MARKUP = '</blockquote><img src="x"><script>document.title = "ran"</script>'
@@ -16,7 +17,7 @@ MARKUP = '</blockquote><img src="x"><script>document.title = "ran"</script>'
 @pytest.fixture
 def contrary_judge(monkeypatch):
     """It finds every label wrong, so that the page lists false agreements."""
-    monkeypatch.setattr(readers.LocalJudge, "references", lambda _, readings: [["<zebra>"]] * len(readings))
+    monkeypatch.setattr(judges.LocalJudge, "references", lambda _, readings: [["<zebra>"]] * len(readings))
 
 
 def in_browser(page, profile):
@@ -45,6 +46,12 @@ def test_two_runs_side_by_side_with_their_text_kept_as_text(
     assert page.css_first("title").text() == "outfold report"
     assert not page.css("img, script, link, zebra")
     assert MARKUP in page.css_first("details").text()
+
+
+def test_cached_verdicts_need_no_torch(tiny_run, tmp_path, contrary_judge):
+    outfold.audit(run := shutil.copytree(tiny_run, tmp_path / "run"))
+    script = "import sys, outfold; outfold.report(*sys.argv[1:]); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, run, tmp_path / "page.html"], text=True) == "False\n"
 
 
 def test_only_a_report_is_overwritten(tiny_run, tmp_path, contrary_judge):

@@ -4,13 +4,18 @@ import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from outfold.answers import answer_key, contains
 from outfold.errors import Outage, UserError
 from outfold.text import word_count
 
+if TYPE_CHECKING:
+    from outfold.analysis.auditing.readers import Readers
+
+WRITER, POINTER = "google/flan-t5-base", "distilbert/distilbert-base-cased-distilled-squad"
 KEY_VARIABLE = "OUTFOLD_JUDGE_KEY"
 CONCURRENCY, RETRIES, TIMEOUT_SECONDS, REFERENCE_WORDS = 8, 4, 120, 30
 INSTRUCTION = (
@@ -30,6 +35,19 @@ class Judge(Protocol):
 
     def references(self, readings: Sequence[Reading]) -> Sequence[list[str] | Outage]:
         """For each, the wordings of the true answer; none if it is unresolved; or the failure."""
+
+
+class LocalJudge:
+    name = f"{WRITER} and {POINTER}"
+
+    @cached_property
+    def _readers(self) -> Readers:
+        from outfold.analysis.auditing.readers import Readers  # cached verdicts need no torch
+
+        return Readers()
+
+    def references(self, readings: Sequence[Reading]) -> list[list[str]]:
+        return self._readers.references(readings)
 
 
 class RemoteJudge:
@@ -80,6 +98,4 @@ def choose_judge(judge: str, model: str | None) -> Judge:
         raise UserError(
             f"Unknown judge {judge!r}. Choose local, gold, or the http(s) URL of an OpenAI-compatible server."
         )
-    from outfold.analysis.auditing.readers import LocalJudge
-
     return LocalJudge()

@@ -1,33 +1,25 @@
 """The local judge: two small readers, of other families than any policy. A case is resolved only if they agree."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import batched
 from typing import Any
 
 import torch
 from transformers import AutoModelForQuestionAnswering, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from outfold.analysis.auditing.judges import Reading
+from outfold.analysis.auditing.judges import POINTER, WRITER, Reading
 from outfold.answers import compatible
 from outfold.config import EngineSettings
 from outfold.engine.loading import choose_device, load
 
-WRITER, POINTER = "google/flan-t5-base", "distilbert/distilbert-base-cased-distilled-squad"
 CONTEXT_TOKENS, ANSWER_TOKENS, BATCH = 512, 24, 16
 PROMPT = '{evidence}\n\nAnswer from the text above, or say "unanswerable" if it does not tell. {question}'
 
 
-class LocalJudge:
-    name = f"{WRITER} and {POINTER}"
-
-    @cached_property
-    def _writer(self) -> tuple[Any, Any]:
-        return _load(AutoModelForSeq2SeqLM, WRITER)
-
-    @cached_property
-    def _pointer(self) -> tuple[Any, Any]:
-        return _load(AutoModelForQuestionAnswering, POINTER)
+class Readers:
+    def __init__(self) -> None:
+        self._writer = _load(AutoModelForSeq2SeqLM, WRITER)
+        self._pointer = _load(AutoModelForQuestionAnswering, POINTER)
 
     @torch.no_grad()
     def references(self, readings: Sequence[Reading]) -> list[list[str]]:
