@@ -24,6 +24,7 @@ import outfold
 from outfold.agents.chat import Chat
 from outfold.agents.episode import Action, Solve
 from outfold.engine import recurrent
+from outfold.engine.peft_files import merge_into
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
 from outfold.records import Passage
@@ -117,6 +118,18 @@ def test_qwen_s_export_gives_the_solver_s_probabilities(qwen, qwen_run, tmp_path
     assert found == pytest.approx(reference_log_probs(model, trace).tolist(), abs=1e-3)
     base = AutoModelForCausalLM.from_pretrained(qwen)
     assert found != pytest.approx(reference_log_probs(base, trace).tolist(), abs=1e-2)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "laguna"])  # transposed weights, and names that PEFT misreads
+def test_a_merged_model_gives_the_adapter_s_probabilities(architecture, tmp_path, monkeypatch):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    monkeypatch.setitem(ARCHITECTURES, "laguna", SIZES | experts | {"shared_expert_intermediate_size": 8})
+    name = make_model(tmp_path, architecture)
+    engine, model = make_engine(name), AutoModelForCausalLM.from_pretrained(name)
+    adapter = random_adapter(engine)
+    merge_into(model, {key: weight.cpu() for key, weight in adapter.named_weights().items()})
+    trace = sample(engine, adapter)[0][0]
+    assert [pick.logprob for pick in trace.picks] == pytest.approx(reference_log_probs(model, trace).tolist(), abs=1e-3)
 
 
 def test_a_thought_that_the_template_opens_is_kept_and_never_acted_on():

@@ -1,4 +1,4 @@
-"""An adapter as the folder that PEFT and vLLM load."""
+"""An adapter as other tools load it: in the folder that PEFT and vLLM read, or merged into its model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from outfold.engine.adapter import SCALE
 
@@ -17,6 +18,14 @@ def named_for_checkpoint(weights: Mapping[str, Tensor], architecture: Any) -> di
     """vLLM serves a checkpoint whole, and silently ignores weights that are not named by their place in the whole."""
     body = f"{BODY}language_model." if architecture.model_type in TEXT_MODEL_INSIDE else BODY
     return {key.replace(BODY, body, 1): weight for key, weight in weights.items()}
+
+
+def merge_into(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Not through PEFT, which renames some models' keys wrongly, such as Laguna's, and then leaves those layers out."""
+    for name in (key.removesuffix(".lora_A.weight") for key in weights if key.endswith(".lora_A.weight")):
+        layer = model.get_submodule(name.removeprefix("base_model.model."))
+        update = SCALE * weights[f"{name}.lora_B.weight"] @ weights[f"{name}.lora_A.weight"]
+        layer.weight.data += update.T if isinstance(layer, Conv1D) else update
 
 
 def write_peft(folder: Path, weights: Mapping[str, Tensor], rank: int, model: str | None) -> None:
