@@ -28,7 +28,8 @@ class Floor:
         self.weights = sum(layer.in_features * layer.out_features for layer in engine.tuning.layers.values())
         self.lora = len(engine.new_adapter().weights)
         self.head = engine.head.weight.numel()
-        self.attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+        attending = sum(hasattr(layer, "self_attn") for layer in engine.body.layers)
+        self.attention = 2 * attending * config.num_attention_heads * config.head_dim
         options = {"dtype": engine.dtype, "device": engine.device}
         matrix, rows = Matrix(torch.randn(2048, 2048, **options)), torch.randn(2048, 2048, **options)
         self.rate = 2 * 2048**3 / _fastest(lambda: matrix(rows))

@@ -186,12 +186,14 @@ class Peer:
 def sweep(job, workloads):
     """Seconds under each way to sample each kind of step, and under each micro-batch that fits."""
     peer, questions, swept = Peer(job), job.draw("step", -1), {}
+    recurrent = "linear_attention" in getattr(peer.model.config, "layer_types", ())
+    samplers = ["batched"] if recurrent else SAMPLERS[job.device]  # continuous batching refuses such layers
     peer.restore("step")
     peer.rollouts("eval", questions[:1])
     for workload in (name for name in ("step_low_sharing", "step") if name in workloads):
         peer.restore(workload)
         asked = job.draw(workload, -1)
-        sampled = {sampler: peer.rollouts(workload, asked, sampler) for sampler in SAMPLERS[job.device]}
+        sampled = {sampler: peer.rollouts(workload, asked, sampler) for sampler in samplers}
         swept[workload] = {sampler: seconds for sampler, (_, seconds) in sampled.items()}
     groups, steps = sampled["batched"][0][: 2 if job.device == "cpu" else None], {}
     peer.step("step", questions[:1], 5, lambda: (groups[:1], 0))
