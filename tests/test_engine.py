@@ -244,6 +244,20 @@ def test_short_of_memory_it_shrinks_its_passes_or_says_what_to_change(tiny_model
         sample(engine, adapter)
 
 
+def test_short_of_memory_it_parts_even_episodes_that_share_much(tiny_model):
+    engine, start = make_engine(tiny_model), [2 + at % 200 for at in range(300)]
+    group = [(Trace([*start, *[tail] * 201], [Pick(500, None, 0.0)]), 1.0) for tail in (10, 20, 30)]
+    adapter = random_adapter(engine)
+    expected = engine.gradient(adapter, [group])[1]
+
+    def hold_one_episode(_, inputs):
+        if inputs[0].numel() > 300:  # their common start is a pass of its own
+            raise torch.OutOfMemoryError
+
+    engine.body.get_input_embeddings().register_forward_pre_hook(hold_one_episode)
+    assert torch.allclose(engine.gradient(adapter, [group])[1], expected, atol=1e-4)
+
+
 @pytest.mark.skipif(not memory.IS_GLIBC, reason="only glibc is told to keep freed memory")
 def test_freed_memory_past_the_limit_is_given_back_within_a_pass(tiny_model, monkeypatch):
     monkeypatch.setattr(memory, "SPARE_BYTES", 0)

@@ -31,6 +31,7 @@ from outfold.errors import UserError
 if TYPE_CHECKING:
     from outfold.engine.full import FullTuning
 
+FEWEST_TOKENS = 64  # that passes are halved to
 IDLE_BATCH = MicroBatch([[(Trace([0, 0], [Pick(1, None, 0.0)]), 0.0)]], 1)
 
 
@@ -86,6 +87,7 @@ class Engine:
         else:
             check_plain_path(model_name, model, self.tokenizer, self.head)
         self.micro_batch_tokens = settings.micro_batch_tokens
+        self._joins_episodes = self.shares_prefixes  # those that share most of their tokens, even past that budget
         self.recorder = Recorder() if self.device.type == "cuda" else None
 
     @property
@@ -127,12 +129,15 @@ class Engine:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.tuning.in_lockstep:
                     raise
-                if self.micro_batch_tokens <= 64:
+                if self.micro_batch_tokens > FEWEST_TOKENS:
+                    self.micro_batch_tokens //= 2
+                elif self._joins_episodes:
+                    self._joins_episodes = False
+                else:
                     raise UserError(
                         "Out of memory training on one episode at a time. "
                         "Lower agent.response_tokens or agent.top_k, or use a smaller model."
                     ) from error
-                self.micro_batch_tokens //= 2
 
     def update(
         self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float
@@ -144,7 +149,7 @@ class Engine:
         has_stem = self.shares_prefixes and not (self.tuning.in_lockstep or recurrent.mixers(self.body))
         start = common_start(groups) if has_stem else []
         budget = self.micro_batch_tokens // lanes + len(start)
-        batches = list(micro_batches(groups, budget, self.shares_prefixes))
+        batches = list(micro_batches(groups, budget, self._joins_episodes))
         if self.tuning.in_lockstep:  # a sharded model needs every process in every pass
             dist.all_reduce(most := torch.tensor(len(batches)), dist.ReduceOp.MAX)
             batches += [IDLE_BATCH] * (int(most) - len(batches))
