@@ -56,7 +56,7 @@ def test_recorded_passes_equal_the_reference(architecture, tmp_path, monkeypatch
             expected = reference_log_probs(reference, trace).tolist()
             assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
     assert len(played) > 50
-    assert 2 < len(set(played)) < 20
+    assert 2 < len(set(played)) < 15
 
 
 @pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))

@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
 def common_start(groups: Sequence[Sequence[Weighted]]) -> list[int]:
     """The ids that all traces with weight begin with, short of the first state that a pick is drawn from."""
     starts = [trace.ids[: trace.picks[0].position - 1] for group in groups for trace, _ in _live(group)] or [[]]
-    return min(starts)[: common_length(min(starts), max(starts))]
+    return starts[0][: common_length(*starts)]
 
 
 def micro_batches(groups: Sequence[Sequence[Weighted]], budget: int, shared: bool) -> Iterator[MicroBatch]:

@@ -13,6 +13,7 @@ from outfold.config import EngineSettings
 from outfold.engine import tree
 from outfold.engine.kernels import avoid_cudnn_attention, fuse_norms
 from outfold.engine.memory import keep_freed_memory
+from outfold.engine.peft_files import TEXT_MODEL_INSIDE
 from outfold.errors import UserError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,7 +81,7 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     """A frozen causal language model on its device, and its tokenizer."""
     device = choose_device(settings)
     config = load_architecture(name)
-    config = config.text_config if config.model_type == "qwen3_5" else config  # only its text model is loaded
+    config = config.text_config if config.model_type in TEXT_MODEL_INSIDE else config
     # These kinds of rotary embedding change with the longest position in a pass, which packing would alter.
     rope = str(getattr(config, "rope_parameters", ""))
     packs = config.model_type in tree.ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope

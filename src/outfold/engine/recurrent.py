@@ -148,7 +148,7 @@ def _levels(paths: Mapping[int, list[int]]) -> Iterator[list[Stretch]]:
             together[nodes[0]].append(sequence)
         for sequences in together.values():
             ahead = [left[sequence] for sequence in sequences]
-            length = common_length(min(ahead), max(ahead))
+            length = common_length(*ahead)
             level.append(Stretch(ahead[0][:length], sequences))
             left |= {sequence: left[sequence][length:] for sequence in sequences}
         yield level

@@ -49,7 +49,9 @@ class Guide(Protocol):
         """A guess at the next tokens. It changes the speed of sampling, never its outcome."""
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(*lists: list[int]) -> int:
+    """Of the start that they all share."""
+    first, second = min(lists), max(lists)
     differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
     return next(differing, min(len(first), len(second)))
 
