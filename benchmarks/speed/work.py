@@ -30,14 +30,15 @@ class Job:
     device: str = "cpu"
     dtype: str = "float32"
     micro_batch_tokens: int = EngineSettings().micro_batch_tokens
+    reuse_gib: float = EngineSettings().reuse_gib
 
     @property
     def adapter_path(self):
         return Path(self.folder) / "adapter.safetensors"
 
     def engine(self):
-        settings = EngineSettings(device=self.device, dtype=self.dtype, micro_batch_tokens=self.micro_batch_tokens)
-        return Engine(self.model, settings)
+        names = ("device", "dtype", "micro_batch_tokens", "reuse_gib")
+        return Engine(self.model, EngineSettings(**{name: getattr(self, name) for name in names}))
 
     def agent(self, engine, kind=Agent):
         return kind(engine, Index(Path(self.folder) / "index"), BUDGETS, ProposerSettings())

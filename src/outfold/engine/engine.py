@@ -1,6 +1,7 @@
 """One model, sampled from and trained through any number of adapters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -22,6 +23,7 @@ from outfold.engine.loading import fingerprint, load_model
 from outfold.engine.lora import LoraTuning
 from outfold.engine.memory import bound_heap, is_out_of_memory
 from outfold.engine.plain import PlainCache, plain_hidden
+from outfold.engine.products import Products
 from outfold.engine.session import Session
 from outfold.engine.trace import Pick, Trace
 from outfold.engine.tree_cache import TreeCache
@@ -72,7 +74,7 @@ class Engine:
             None
         }
         self.fingerprint = fingerprint(model)
-        heap = bound_heap(model)
+        self.heap = bound_heap(model)
         self.body = model.base_model
         self.tuning: LoraTuning | FullTuning
         if settings.tuning == "full":
@@ -80,7 +82,7 @@ class Engine:
 
             self.tuning = full.FullTuning(model)
         else:
-            self.tuning = LoraTuning(model, settings.lora_rank, heap)
+            self.tuning = LoraTuning(model, settings.lora_rank, self.heap)
         self.head = Head(model, self._prose_tokens)
         if self.shares_prefixes:
             tree.prepare(self.body)
@@ -89,6 +91,29 @@ class Engine:
         self.micro_batch_tokens = settings.micro_batch_tokens
         self._joins_episodes = self.shares_prefixes  # those that share most of their tokens, even past that budget
         self.recorder = Recorder() if self.device.type == "cuda" else None
+        self._keeps = False
+
+    @cached_property
+    def _products(self) -> Products | None:
+        """None on a GPU, whose replayed passes run no Python that could keep them."""
+        if self.recorder or not (self.shares_prefixes and self.settings.tuning == "lora" and self.settings.reuse_gib):
+            return None
+        self.heap.limit += (most_bytes := int(self.settings.reuse_gib * 2**30))
+        return Products(self.body, self.dtype, most_bytes)
+
+    @contextmanager
+    def before_update(self, adapter: Adapter) -> Iterator[None]:
+        """Around sampling that `adapter` will next be trained on, so that the update can reuse its products."""
+        if self._products:
+            self._products.clear(adapter.weights)
+        self._keeps = True
+        try:
+            yield
+        finally:
+            self._keeps = False
+
+    def _products_of(self, adapter: Adapter | None) -> Products | None:
+        return self._products if adapter and self._products and self._products.are_of(adapter.weights) else None
 
     @property
     def _lanes(self) -> int:
@@ -115,7 +140,8 @@ class Engine:
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder)
+            kept = self._products_of(adapter) if self._keeps else None
+            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder, kept)
         else:
             cache = PlainCache(self.body, self.device, self.micro_batch_tokens)
         traces = [trace for group in groups for trace in group]
@@ -156,8 +182,9 @@ class Engine:
         if not batches:
             return None
         weights, body = self.tuning.for_training(adapter), self.tuning.learner.base_model
-        stem = Stem(body, self.device, start if len(batches) > 1 else [])
-        states = partial(tree_hidden, stem) if self.shares_prefixes else plain_hidden
+        products = self._products_of(adapter)
+        stem = Stem(body, self.device, products, start if len(batches) > 1 else [])
+        states = partial(tree_hidden, stem, products) if self.shares_prefixes else plain_hidden
         hidden_states, leaves = partial(states, body, self.device), weights + stem.lent
 
         def learn(batch: MicroBatch) -> tuple[float, Sequence[Tensor | None]]:

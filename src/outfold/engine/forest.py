@@ -11,6 +11,8 @@ from math import isqrt
 
 import numpy as np
 
+ROOT = -1  # the parent of a first token
+Edge = tuple[int, int]  # a node's parent, and its token
 UNSEEN = np.iinfo(np.int32).max
 CALL_COST = {"cpu": 3_000, "cuda": 300_000}  # of one more attention call, in query-key pairs
 
@@ -53,6 +55,7 @@ class Forest:
         """`rows` gives the row of each sequence, counting up from 0."""
         self.rows = rows
         self.homes: list[tuple[int, int]] = []  # by node
+        self.edges: list[Edge] = []  # by node
         self.row_nodes: list[list[int]] = [[] for _ in range(rows[-1] + 1)]  # by row and column
         self.paths: list[list[int]] = [[] for _ in rows]  # the columns of each sequence
         self.depths = np.full((len(rows), 0), UNSEEN, np.int32)  # the position of a column within a sequence
@@ -67,19 +70,20 @@ class Forest:
         Returns the new nodes and, for each token fed, the index of its node among them.
         """
         first_node = len(self.homes)
-        children: dict[tuple[int, int], int] = {}
+        children: dict[Edge, int] = {}
         placed: dict[tuple[int, int], int] = {}
         chunk, outputs = Chunk(), []
         for sequence, tokens in feeds:
             row, path = self.rows[sequence], self.paths[sequence]
             row_nodes = self.row_nodes[row]
-            node = row_nodes[path[-1]] if path else -1
+            node = row_nodes[path[-1]] if path else ROOT
             nodes = []
             for token in tokens:
-                node = children.setdefault((node, token), len(self.homes))
+                node = children.setdefault(edge := (node, token), len(self.homes))
                 column = placed.setdefault((row, node), len(row_nodes))
                 if node == len(self.homes):
                     self.homes.append((row, column))
+                    self.edges.append(edge)
                     chunk.tokens.append(token)
                     chunk.positions.append(len(path))
                     chunk.sequences.append(sequence)

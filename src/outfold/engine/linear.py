@@ -1,5 +1,7 @@
 """Linear layers of a frozen base, with a slot for a low-rank update."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +11,11 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"})  # PEFT refuses their `out_proj`
+
+Multiply = Callable[[Tensor | slice], Tensor]  # gives a layer's outputs for some rows of its input
+# `products` sets these around a pass: one is shown each layer's outputs, and the other may stand in for its product.
+KEEP: ContextVar[Callable[[LoraLinear, Tensor], None] | None] = ContextVar("keep", default=None)
+RECALL: ContextVar[Callable[[LoraLinear, Multiply], Tensor] | None] = ContextVar("recall", default=None)
 
 
 class Matrix:
@@ -58,11 +65,15 @@ class _AdaptedProduct(torch.autograd.Function):
     """One node for both paths, so that their gradients meet inside a product and not in a pass of their own."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, down: Tensor, up: Tensor, matrix: Matrix) -> Tensor:
+    def forward(context: Any, inputs: Tensor, down: Tensor, up: Tensor, layer: LoraLinear) -> Tensor:
         narrow = inputs @ down.T
-        context.matrix = matrix
+        context.matrix = layer.matrix
         context.save_for_backward(inputs, narrow, down, up)
-        return matrix(inputs).addmm_(narrow, up.T)
+
+        def multiply(rows: Tensor | slice) -> Tensor:
+            return layer.matrix(inputs[rows]).addmm_(narrow[rows], up.T)
+
+        return recall(layer, multiply) if (recall := RECALL.get()) else multiply(slice(None))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
@@ -91,11 +102,17 @@ class LoraLinear(nn.Module):
         return self.matrix.weight.to_dense()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self._product(inputs)
+        if keep := KEEP.get():
+            keep(self, outputs)
+        return outputs
+
+    def _product(self, inputs: Tensor) -> Tensor:
         if self.lora is None:
             return (self.merged or self.matrix)(inputs)
         flat, (down, up) = inputs.reshape(-1, self.in_features), self.lora
         if torch.is_grad_enabled():
-            outputs = _AdaptedProduct.apply(flat, down, up, self.matrix)
+            outputs = _AdaptedProduct.apply(flat, down, up, self)
         else:
             outputs = self.matrix(flat).addmm_(flat @ down.T, up.T)
         return outputs.view(*inputs.shape[:-1], self.out_features)

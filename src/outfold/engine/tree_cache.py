@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from math import ceil
@@ -16,6 +17,7 @@ from torch import Tensor
 from outfold.engine.forest import Block, Chunk, Forest
 from outfold.engine.graphs import Recorder, Recording
 from outfold.engine.lanes import in_lanes
+from outfold.engine.products import Products
 from outfold.engine.recurrent import Scan, States, mixers
 from outfold.engine.tree import Pass, number_nodes
 
@@ -40,6 +42,7 @@ class TreeCache:
         chunk_tokens: int,
         lanes: int,
         recorder: Recorder | None,
+        products: Products | None,
     ) -> None:
         self.body, self.device, self.chunk_tokens, self.lanes = body, device, chunk_tokens, lanes
         self.forest, self.group_size = Forest(rows), max(Counter(rows).values())
@@ -49,6 +52,7 @@ class TreeCache:
         self.capacity, self.single_steps, self.recorded_rows = 0, 0, 0
         self.recorder, self.replays = recorder, recorder is not None
         self.recording: Recording | None = None
+        self.products, self.product_rows = products, list[int]()
 
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
@@ -63,7 +67,10 @@ class TreeCache:
         paths = {index: nodes for (index, _), nodes in zip(feeds, outputs, strict=True)}
         if self.recorder and single and (self.recording or self.single_steps >= STEPS_BEFORE_RECORDING):
             return self._replay(chunk, paths, wanted, self.recorder), states
-        return self._in_passes(chunk, paths, wanted), states
+        hidden = self._in_passes(chunk, paths, wanted)
+        if self.products:
+            self.products.enter(self.forest.edges, self.product_rows)
+        return hidden, states
 
     def _in_passes(self, chunk: Chunk, paths: Mapping[int, list[int]], wanted: np.ndarray) -> Tensor:
         size = len(chunk.tokens)
@@ -81,7 +88,8 @@ class TreeCache:
                 part, some = chunk.part(start, end), wanted[(start <= wanted) & (wanted < end)] - start
                 forward = Pass(part, self.forest.blocks(part, self.device.type), some, self.device)
                 scan = Scan.along(_between(paths, start, end), end - start, self.device) if self.states else None
-                return self._run(forward, scan, stored[at].acquire, stored[at + 1].release)
+                with self.products.keeping(start, end) if self.products else nullcontext():
+                    return self._run(forward, scan, stored[at].acquire, stored[at + 1].release)
             finally:
                 stored[at + 1].release(layers)  # so that a failure leaves none waiting
 

@@ -1,6 +1,7 @@
 """The forward passes of an update over a prefix tree, with gradient."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.products import Products
 from outfold.engine.recurrent import Scan, States
 from outfold.engine.trace import Trace
 from outfold.engine.tree import Pass, number_nodes
@@ -21,13 +23,13 @@ class Stem:
     passed on through `states`.
     """
 
-    def __init__(self, body: nn.Module, device: torch.device, ids: list[int]) -> None:
+    def __init__(self, body: nn.Module, device: torch.device, products: Products | None, ids: list[int]) -> None:
         self.ids = ids
         self.states: list[Tensor] = []  # by layer, [key or value, nodes, heads, size]
         if ids:
             forest = Forest([0])
             chunk, paths = forest.grow([(0, ids)])
-            _run_whole(body, device, forest, chunk, paths, np.zeros(0, np.int64), self._keep)
+            _run_whole(body, device, products, forest, chunk, paths, np.zeros(0, np.int64), self._keep)
         self.lent = [states.detach().requires_grad_() for states in self.states]
 
     def _keep(self, _layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +44,7 @@ class Stem:
 
 
 def tree_hidden(
-    stem: Stem, body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
+    stem: Stem, products: Products | None, body: nn.Module, device: torch.device, groups: Sequence[Sequence[Trace]]
 ) -> tuple[Tensor, list[list[int]]]:
     """Final hidden states with gradient, and for each trace the state before each of its picks."""
     traces, skipped = [trace for group in groups for trace in group], len(stem.ids)
@@ -53,12 +55,13 @@ def tree_hidden(
     wanted, states = number_nodes(
         [[nodes[pick.position - 1 - skipped] for pick in trace.picks] for trace, nodes in picked]
     )
-    return _run_whole(body, device, forest, chunk, outputs, wanted, stem.before), states
+    return _run_whole(body, device, products, forest, chunk, outputs, wanted, stem.before), states
 
 
 def _run_whole(
     body: nn.Module,
     device: torch.device,
+    products: Products | None,
     forest: Forest,
     chunk: Chunk,
     paths: list[list[int]],
@@ -89,4 +92,5 @@ def _run_whole(
     def recur(mixer: Any, hidden: Tensor) -> Tensor:
         return scan().run(States(len(paths)), mixer, hidden)
 
-    return forward.run(body, source, recur)
+    with products.recalling(forest.edges, len(chunk.tokens)) if products else nullcontext():
+        return forward.run(body, source, recur)

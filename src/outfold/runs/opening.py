@@ -27,6 +27,7 @@ FREE_TO_CHANGE = (
     "agent.search_url",
     "engine.device",
     "engine.micro_batch_tokens",
+    "engine.reuse_gib",
     "engine.rollout_groups",
     "engine.vllm_urls",
 )

@@ -36,7 +36,8 @@ class Steps:
 
         The default method pays for difficulty only if readings confirm the label, and does not score the rest.
         """
-        proposals = [group[0] for group in self._sample(PROPOSER, tasks, 1, place)]
+        with self.agent.engine.before_update(self.roles.adapter(PROPOSER)):
+            proposals = [group[0] for group in self._sample(PROPOSER, tasks, 1, place)]
         questions = [as_question(proposal) for proposal in proposals]
         by_scorer: dict[str, list[int]] = defaultdict(list)
         scorable = {at: q for at, q in enumerate(questions) if rewards.is_scorable(q.text, q.answers[0])}
@@ -87,7 +88,8 @@ class Steps:
     def update_solver(self, place: Row, role: str, questions: Sequence[Question], learning_rate: float) -> Row:
         """GRPO."""
         solver, rollouts = self.roles.version(role), self.config.solver.rollouts
-        answers = self._sample(role, [Solve(question.text) for question in questions], rollouts, place)
+        with self.agent.engine.before_update(self.roles.adapter(role)):
+            answers = self._sample(role, [Solve(question.text) for question in questions], rollouts, place)
         earned = [
             rewards.matches([e.answer for e in group], q.answers) for q, group in zip(questions, answers, strict=True)
         ]
