@@ -10,3 +10,9 @@ def continuation(ids: list[int]) -> list[int]:
         if ids[at - MATCH + 1 : at + 1] == tail:
             return ids[at + 1 : at + 1 + LENGTH]
     return []
+
+
+def rest_of(expected: list[int], written: list[int]) -> list[int]:
+    """What `expected` goes on with, if all has gone as expected. The longer it has, the more is guessed."""
+    at = len(written)
+    return expected[at : 3 * at + LENGTH] if written == expected[:at] else []

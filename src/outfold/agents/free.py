@@ -3,8 +3,8 @@
 import re
 
 from outfold.agents.chat import Chat
-from outfold.agents.drafts import continuation
-from outfold.agents.episode import Action, Episode, Propose
+from outfold.agents.drafts import continuation, rest_of
+from outfold.agents.episode import Action, Episode, Propose, Solve
 
 CLOSING_TAGS = ("</search>", "</answer>", "</question>")  # an action can be complete only after one of these
 _THOUGHT = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
@@ -33,6 +33,7 @@ class FreeTurn:
         self.written: list[int] = []
         self.action = Action()
         self.done = self.exhausted = self.limit <= 0
+        self._expected = self._likeliest_opening()
 
     @property
     def tokens_left(self) -> int:
@@ -56,4 +57,14 @@ class FreeTurn:
         return [*thought, *(token for element in elements for token in element)]
 
     def draft(self) -> list[int]:
-        return continuation(self.episode.trace.ids)[: self.tokens_left - 1]
+        guess = rest_of(self._expected, self.written) or continuation(self.episode.trace.ids)
+        return guess[: self.tokens_left - 1]
+
+    def _likeliest_opening(self) -> list[int]:
+        """A solver that does not reason mostly searches for its question, and then answers."""
+        task = self.episode.task
+        if self.chat.opens_thought or not isinstance(task, Solve):
+            return []
+        if task.reading or self.episode.actions:
+            return list(self.chat.markup("<answer>"))
+        return self.spell(Action(query=task.question))

@@ -74,7 +74,7 @@ class Engine:
             None
         }
         self.fingerprint = fingerprint(model)
-        self.heap = bound_heap(model)
+        heap = bound_heap(model, settings.reuse_bytes)
         self.body = model.base_model
         self.tuning: LoraTuning | FullTuning
         if settings.tuning == "full":
@@ -82,7 +82,7 @@ class Engine:
 
             self.tuning = full.FullTuning(model)
         else:
-            self.tuning = LoraTuning(model, settings.lora_rank, self.heap)
+            self.tuning = LoraTuning(model, settings.lora_rank, heap)
         self.head = Head(model, self._prose_tokens)
         if self.shares_prefixes:
             tree.prepare(self.body)
@@ -98,8 +98,7 @@ class Engine:
         """None on a GPU, whose replayed passes run no Python that could keep them."""
         if self.recorder or not (self.shares_prefixes and self.settings.tuning == "lora" and self.settings.reuse_gib):
             return None
-        self.heap.limit += (most_bytes := int(self.settings.reuse_gib * 2**30))
-        return Products(self.body, self.dtype, most_bytes)
+        return Products(self.body, self.dtype, self.settings.reuse_bytes)
 
     @contextmanager
     def before_update(self, adapter: Adapter) -> Iterator[None]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
-SPARE_BYTES = 2 * 2**30  # for the libraries and activations
+SPARE_BYTES = 3 * 2**29  # for the libraries and activations
 CHECK_SECONDS = 0.05
 
 
@@ -27,8 +27,8 @@ def keep_freed_memory() -> None:
 class Heap:
     """Passes of differing sizes fragment the heap, so it is released when it outgrows what they need."""
 
-    def __init__(self, model_bytes: int) -> None:
-        self.limit = SPARE_BYTES + 4 * model_bytes  # the weights are held in several layouts
+    def __init__(self, model_bytes: int, kept_bytes: int) -> None:
+        self.limit = SPARE_BYTES + kept_bytes + 4 * model_bytes  # the weights are held in several layouts
         self.in_use, self.next_check = 0, 0.0
 
     def tidy(self, *_: object) -> None:
@@ -41,9 +41,9 @@ class Heap:
         self.next_check = monotonic() + CHECK_SECONDS
 
 
-def bound_heap(model: PreTrainedModel) -> Heap:
+def bound_heap(model: PreTrainedModel, kept_bytes: int) -> Heap:
     """Check it before each layer, since one pass can add gigabytes beside what an earlier one freed."""
-    heap = Heap(sum(weight.nbytes for weight in model.parameters()))
+    heap = Heap(sum(weight.nbytes for weight in model.parameters()), kept_bytes)
     # Most of transformers' layers have this base class. Other models are checked once a pass.
     layers: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     for module in layers or [model.base_model]:

@@ -60,8 +60,11 @@ class TreeCache:
         chunk, outputs = self.forest.grow(feeds)
         wanted, states = number_nodes([nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)])
         if (width := self.forest.width) >= self.capacity:  # one column is kept spare
-            room = width // 8 + (RECORDED_STEPS * self.group_size if self.replays else 32)
+            room = self.capacity // 8 + (RECORDED_STEPS * self.group_size if self.replays else 32)
             self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
+            for layer, store in self.layers.items():  # not in a lane, where the others would wait
+                self.layers[layer] = self._new_store(store[0, 0, :, 0])
+                self.layers[layer][:, :, :, : store.shape[3]] = store
         single = bool(self.layers) and not chunk.copies and all(len(tokens) == 1 for _, tokens in feeds)
         self.single_steps = single * (self.single_steps + 1)
         paths = {index: nodes for (index, _), nodes in zip(feeds, outputs, strict=True)}
@@ -100,8 +103,7 @@ class TreeCache:
 
     def _replay(self, chunk: Chunk, paths: Mapping[int, list[int]], wanted: np.ndarray, recorder: Recorder) -> Tensor:
         """A pass of one token a sequence. All have one shape until the cache grows, and so one recording serves."""
-        stores = [self._store(layer, store[0, 0, :, 0]) for layer, store in self.layers.items()]
-        grid, block, slots = self.forest.grid(chunk, self.group_size, stores[0].shape[3])
+        grid, block, slots = self.forest.grid(chunk, self.group_size, self.capacity)
         forward = Pass(grid, [block], block.unpadded, self.device)
         # Recurrent states are large, so their rows are recorded anew whenever half of them have finished.
         rows = min(len(self.forest.rows), max(RECORDED_ROWS, 1 << (len(paths) - 1).bit_length())) if self.states else 0
@@ -125,8 +127,9 @@ class TreeCache:
 
         def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
             before()
-            store = self._store(layer, key[0])
-            keys, values = store
+            if layer not in self.layers:
+                self.layers[layer] = self._new_store(key[0])
+            keys, values = store = self.layers[layer]
             keys[rows, :, columns], values[rows, :, columns] = key, value
             if len(forward.copies):
                 _, to_row, to_column, from_row, from_column = forward.copies.T
@@ -149,16 +152,9 @@ class TreeCache:
 
         return forward.run(self.body, source, recur)
 
-    def _store(self, layer: int, key: Tensor) -> Tensor:
-        """A layer's store for keys like this one, grown to the present capacity."""
-        old = self.layers.get(layer)
-        if old is not None and old.shape[3] == self.capacity:
-            return old
-        store = key.new_zeros(2, len(self.forest.row_nodes), key.shape[0], self.capacity, key.shape[1])
-        if old is not None:
-            store[:, :, :, : old.shape[3]] = old
-        self.layers[layer] = store
-        return store
+    def _new_store(self, key: Tensor) -> Tensor:
+        """For keys like this one, at the present capacity."""
+        return key.new_zeros(2, len(self.forest.row_nodes), key.shape[0], self.capacity, key.shape[1])
 
 
 def _between(paths: Mapping[int, list[int]], start: int, end: int) -> dict[int, list[int]]:
