@@ -9,7 +9,7 @@ from support.tiny import SMOLLM, TEMPLATE, make_tokenizer
 from transformers import AutoTokenizer
 
 from outfold.agents.episode import Action, Propose, Solve, Stop
-from outfold.agents.free import parse_action
+from outfold.agents.free import FreeTurn, parse_action
 from outfold.agents.rollout import Agent
 from outfold.config import AgentSettings, EngineSettings, ProposerSettings
 from outfold.engine.engine import Engine
@@ -110,6 +110,19 @@ def test_tags_and_control_tokens_in_a_passage_or_question_stay_text(tokenizer):
     assert picked(attacked) == picked(clean)
     for mark in ("<|im_end|>", "<|im_start|>", "</information>", "<answer>"):
         assert tokenizer.decode(attacked.trace.ids).count(mark) == tokenizer.decode(clean.trace.ids).count(mark)
+
+
+def test_a_free_turn_is_drafted_as_a_search_for_the_question_until_it_departs_from_that(tokenizer):
+    agent, question = scripted_agent(tokenizer, [], Always(FERRY)), "Which ferry carries the mail to the outer islands?"
+    for opening, expected in (("", Action(query=question)), ("Hmm", Action())):
+        turn, passes = FreeTurn(agent.chat, agent._open(Solve(question)), 48), 0
+        for token in agent.chat.markup(opening):
+            turn.advance(token)
+        while not turn.done and (draft := turn.draft()):
+            passes += 1
+            for token in draft:
+                turn.advance(token)
+        assert (turn.action, passes) == (expected, 0 if opening else 2)
 
 
 def test_an_answer_in_the_prompt_is_not_the_policy_s(tokenizer):

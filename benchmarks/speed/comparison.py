@@ -1,18 +1,22 @@
 """Runs the two sides in turn, each in a process of its own, and sets their medians side by side."""
 
 import sys
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, median
 
 from outfold.cli.summaries import table
+from outfold.config import EngineSettings
 
 from .work import cached
 
 KEYS = ("step", "step_all_live", "step_low_sharing", "rollout", "eval")
 WORKLOADS = [name for name in KEYS if name != "rollout"]  # that is the first half of `step`
+DEFAULT = "ours_in_default_memory"
 
 
 def _call(module, function, job, *arguments):
@@ -35,20 +39,27 @@ def compare(job, repeats, workloads=WORKLOADS):
     saved = Path(job.folder) / f"sweep-{job.dtype}-{job.groups}.json"
     swept = cached(saved, lambda: _apart("peer", "sweep", job, workloads)[0])
     fastest = {name: min(tried, key=tried.get) for name, tried in swept.items()}
-    runs = {"ours": [], "peer": []}
+    by_default, runs = replace(job, reuse_gib=EngineSettings().reuse_gib), defaultdict(list)
     for repeat in range(repeats):
         runs["ours"].append(_apart("ours", "measure", job, workloads, repeat))
         runs["peer"].append(_apart("peer", "measure", job, workloads, repeat, fastest))
+        if job != by_default:
+            runs[DEFAULT].append(_apart("ours", "measure", by_default, workloads, repeat))
     sides = {side: _medians([result for result, _ in found]) for side, found in runs.items()}
-    pairs = [(ours, peer) for (ours, _), (peer, _) in zip(runs["ours"], runs["peer"], strict=True)]
-    each = {name: [peer[name]["seconds"] / ours[name]["seconds"] for ours, peer in pairs] for name in sides["ours"]}
+    each, each_by_default = (_ratios(runs.get(side, runs["ours"]), runs["peer"]) for side in ("ours", DEFAULT))
     return {
         "ratios": {name: median(ratios) for name, ratios in each.items()},
         "each_repeat": each,
+        "ratios_in_default_memory": {name: median(ratios) for name, ratios in each_by_default.items()},
         **sides,
         "peak_bytes": {side: max(peak for _, peak in found) for side, found in runs.items()},
         "sweep": swept,
     }
+
+
+def _ratios(our_runs, peer_runs):
+    pairs = [(ours, peer) for (ours, _), (peer, _) in zip(our_runs, peer_runs, strict=True)]
+    return {name: [peer[name]["seconds"] / ours[name]["seconds"] for ours, peer in pairs] for name in pairs[0][0]}
 
 
 def _medians(results):
@@ -60,7 +71,8 @@ def _medians(results):
 
 
 def summary(result):
-    rows = [["", "Ours, s", "Peer, s", "Ratio", "Range", "Floor/ours", "Live", "Tokens (sampled), ours", "peer"]]
+    timings = ["Ours, s", "Peer, s", "Ratio", "Range", "In default memory", "Floor/ours"]
+    rows = [["", *timings, "Live", "Tokens (sampled), ours", "peer"]]
     for name, ours in result["ours"].items():
         peer, ratios = result["peer"][name], result["each_repeat"][name]
         rows.append(
@@ -68,6 +80,7 @@ def summary(result):
                 name,
                 *(f"{number:.1f}" for number in (ours["seconds"], peer["seconds"], result["ratios"][name])),
                 f"{min(ratios):.1f}-{max(ratios):.1f}",
+                f"{result['ratios_in_default_memory'][name]:.1f}",
                 f"{ours['floor'] / ours['seconds']:.0%}",
                 f"{ours['live']:.0%}" if "live" in ours else "",
                 *(f"{side['tokens']:.0f} ({side['sampled']:.0f})" for side in (ours, peer)),

@@ -1,6 +1,7 @@
 """The workloads on outfold's engine, with the least time that the machine could do each in."""
 
 import time
+from contextlib import nullcontext
 
 import torch
 
@@ -89,7 +90,8 @@ def measure(job, workloads, repeat):
         agent = job.agent(engine, work.MusingAgent if workload == "step_low_sharing" else Agent)
         tasks, seeds = [Solve(q.text) for q in questions], [1000 * repeat + at for at in range(len(questions))]
         started = clock()
-        groups = agent.run(adapter, tasks, rollouts=1 if greedy else work.ROLLOUTS, seeds=None if greedy else seeds)
+        with nullcontext() if greedy else engine.before_update(adapter):
+            groups = agent.run(adapter, tasks, rollouts=1 if greedy else work.ROLLOUTS, seeds=None if greedy else seeds)
         sampled = {"seconds": clock() - started, "floor": floor.sampling([e.trace for g in groups for e in g])}
         if greedy:
             return {"eval": sampled | work.counts(groups)}
@@ -106,6 +108,8 @@ def measure(job, workloads, repeat):
         return step | ({"rollout": sampled | work.counts(groups)} if workload == "step" else {})
 
     play("step_all_live", job.draw("step", -1)[:1])  # first calls pack weights and compile kernels
+    if engine.products:
+        engine.products.table.zero_()  # as for the peer, memory is first touched untimed: a run pays for that once
     for workload in workloads:
         results |= play(workload, job.draw(workload, repeat))
     return results

@@ -212,8 +212,7 @@ def measure(job, workloads, repeat, fastest):
     torch.manual_seed(repeat)
     peer.restore("step")
     peer.rollouts("eval", first)
-    if job.device == "cuda":  # the first update loads kernels, which ours also does untimed
-        peer.step("step", first, 5, partial(peer.rollouts, "step", first))
+    peer.step("step", first, 5, partial(peer.rollouts, "step", first))  # loads kernels, and first touches its memory
     for workload in workloads:
         questions = job.draw(workload, repeat)
         peer.restore(workload)

@@ -75,10 +75,6 @@ class EngineSettings(Section):
     rollout_groups: PositiveInt = 64
     vllm_urls: tuple[ServerUrl, ...] = ()
 
-    @property
-    def reuse_bytes(self) -> int:
-        return int(self.reuse_gib * 2**30)
-
 
 class AgentSettings(Section):
     decoding: Literal["auto", "free", "guided"] = "auto"

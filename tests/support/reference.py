@@ -81,7 +81,8 @@ def reference_log_probs(model, trace):
 
 def check_against_reference(name, engine, log_prob_error, gradient_error, size=0.05, results=0):
     adapter = random_adapter(engine, size=size)
-    groups = sample(engine, adapter, results=results)
+    with engine.before_update(adapter):
+        groups = sample(engine, adapter, results=results)
     weighted = [[(trace, weight) for trace, weight in zip(group, (1.0, -0.7, 0.0), strict=True)] for group in groups]
     check_traces(name, engine, adapter, weighted, log_prob_error, gradient_error)
 

@@ -74,7 +74,7 @@ class Engine:
             None
         }
         self.fingerprint = fingerprint(model)
-        heap = bound_heap(model, settings.reuse_bytes)
+        self.heap = bound_heap(model)
         self.body = model.base_model
         self.tuning: LoraTuning | FullTuning
         if settings.tuning == "full":
@@ -82,7 +82,7 @@ class Engine:
 
             self.tuning = full.FullTuning(model)
         else:
-            self.tuning = LoraTuning(model, settings.lora_rank, heap)
+            self.tuning = LoraTuning(model, settings.lora_rank, self.heap)
         self.head = Head(model, self._prose_tokens)
         if self.shares_prefixes:
             tree.prepare(self.body)
@@ -91,28 +91,8 @@ class Engine:
         self.micro_batch_tokens = settings.micro_batch_tokens
         self._joins_episodes = self.shares_prefixes  # those that share most of their tokens, even past that budget
         self.recorder = Recorder() if self.device.type == "cuda" else None
-        self._keeps = False
-
-    @cached_property
-    def _products(self) -> Products | None:
-        """None on a GPU, whose replayed passes run no Python that could keep them."""
-        if self.recorder or not (self.shares_prefixes and self.settings.tuning == "lora" and self.settings.reuse_gib):
-            return None
-        return Products(self.body, self.dtype, self.settings.reuse_bytes)
-
-    @contextmanager
-    def before_update(self, adapter: Adapter) -> Iterator[None]:
-        """Around sampling that `adapter` will next be trained on, so that the update can reuse its products."""
-        if self._products:
-            self._products.clear(adapter.weights)
-        self._keeps = True
-        try:
-            yield
-        finally:
-            self._keeps = False
-
-    def _products_of(self, adapter: Adapter | None) -> Products | None:
-        return self._products if adapter and self._products and self._products.are_of(adapter.weights) else None
+        self.products: Products | None = None
+        self._keeps_products = False
 
     @property
     def _lanes(self) -> int:
@@ -129,6 +109,23 @@ class Engine:
     def new_adapter(self, seed: int = 0) -> Adapter:
         return self.tuning.new_adapter(seed)
 
+    @contextmanager
+    def before_update(self, adapter: Adapter) -> Iterator[None]:
+        """Around sampling that `adapter` will next be trained on, so that the update can reuse its products."""
+        # Only where they outweigh Python's part, and on a CPU: a replayed pass runs nothing that could keep them.
+        if self.shares_prefixes and self.tuning.takes_lanes and self.settings.reuse_gib and not self.recorder:
+            most_bytes = self.heap.set_aside(self.settings.reuse_gib * 2**30)
+            self.products = self.products or Products(self.body, self.dtype, most_bytes)
+            self.products.clear(adapter.weights)
+        self._keeps_products = True
+        try:
+            yield
+        finally:
+            self._keeps_products = False
+
+    def _products_of(self, adapter: Adapter | None) -> Products | None:
+        return self.products if adapter and self.products and self.products.are_of(adapter.weights) else None
+
     def session(
         self, adapter: Adapter | None, groups: Sequence[Sequence[Trace]], seeds: Sequence[int] | None
     ) -> Session:
@@ -136,10 +133,13 @@ class Engine:
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
+        if self.products and self.products.weights is None:  # no update awaits them, and the cache needs the room
+            self.products = None
+            self.heap.set_aside(0)
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            kept = self._products_of(adapter) if self._keeps else None
+            kept = self._products_of(adapter) if self._keeps_products else None
             cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder, kept)
         else:
             cache = PlainCache(self.body, self.device, self.micro_batch_tokens)
@@ -150,7 +150,7 @@ class Engine:
         """The loss and its flat gradient, or None if no trace has weight. Short of memory, it halves its passes."""
         while True:
             try:
-                return self._gradient(adapter, groups)
+                result = self._gradient(adapter, groups)
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.tuning.in_lockstep:
                     raise
@@ -163,6 +163,10 @@ class Engine:
                         "Out of memory training on one episode at a time. "
                         "Lower agent.response_tokens or agent.top_k, or use a smaller model."
                     ) from error
+            else:
+                if self.products:
+                    self.products.clear()
+                return result
 
     def update(
         self, adapter: Adapter, groups: Sequence[Sequence[Weighted]], learning_rate: float, clip: float

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
-SPARE_BYTES = 3 * 2**29  # for the libraries and activations
+SPARE_BYTES = 2 * 2**30  # for the libraries and activations
 CHECK_SECONDS = 0.05
 
 
@@ -27,9 +27,15 @@ def keep_freed_memory() -> None:
 class Heap:
     """Passes of differing sizes fragment the heap, so it is released when it outgrows what they need."""
 
-    def __init__(self, model_bytes: int, kept_bytes: int) -> None:
-        self.limit = SPARE_BYTES + kept_bytes + 4 * model_bytes  # the weights are held in several layouts
+    def __init__(self, model_bytes: int) -> None:
+        self.limit = self.usual = SPARE_BYTES + 4 * model_bytes  # the weights are held in several layouts
         self.in_use, self.next_check = 0, 0.0
+
+    def set_aside(self, wanted_bytes: float) -> int:
+        """Bytes that may be held until the next call: half of the machine's at most. A few were spare anyway."""
+        granted = int(min(wanted_bytes, psutil.virtual_memory().total / 2))
+        self.limit = self.usual + max(0, granted - SPARE_BYTES // 4)
+        return granted
 
     def tidy(self, *_: object) -> None:
         if not IS_GLIBC or monotonic() < self.next_check:
@@ -41,9 +47,9 @@ class Heap:
         self.next_check = monotonic() + CHECK_SECONDS
 
 
-def bound_heap(model: PreTrainedModel, kept_bytes: int) -> Heap:
+def bound_heap(model: PreTrainedModel) -> Heap:
     """Check it before each layer, since one pass can add gigabytes beside what an earlier one freed."""
-    heap = Heap(sum(weight.nbytes for weight in model.parameters()), kept_bytes)
+    heap = Heap(sum(weight.nbytes for weight in model.parameters()))
     # Most of transformers' layers have this base class. Other models are checked once a pass.
     layers: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     for module in layers or [model.base_model]:

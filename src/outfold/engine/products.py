@@ -25,12 +25,12 @@ class Products:
         layers = [each for part in filter(None, parts) for each in part.modules() if isinstance(each, LoraLinear)]
         widths = [layer.out_features for layer in layers]
         self.capacity = most_bytes // (sum(widths) * dtype.itemsize)
-        table = torch.empty(self.capacity, sum(widths), dtype=dtype)  # pages take memory only once they are written
-        self.columns = dict(zip(layers, table.split(widths, dim=1), strict=True))
+        self.table = torch.empty(self.capacity, sum(widths), dtype=dtype)  # takes memory only as it is written
+        self.columns = dict(zip(layers, self.table.split(widths, dim=1), strict=True))
         self.clear()
 
     def clear(self, weights: Tensor | None = None) -> None:
-        """Start anew, for an adapter with these weights."""
+        """Start anew, for an adapter with these weights, or for none. The table stays, as fresh pages are slow."""
         self.weights = None if weights is None else weights.clone()
         self.rows: dict[Edge, int] = {}  # by the parent's row and the token
         self.used = 0
