@@ -92,7 +92,7 @@ class Engine:
         self._joins_episodes = self.shares_prefixes  # those that share most of their tokens, even past that budget
         self.recorder = Recorder() if self.device.type == "cuda" else None
         self.products: Products | None = None
-        self._keeps_products = False
+        self._keeps_products = self._update_follows = False
 
     @property
     def _lanes(self) -> int:
@@ -117,7 +117,7 @@ class Engine:
             most_bytes = self.heap.set_aside(self.settings.reuse_gib * 2**30)
             self.products = self.products or Products(self.body, self.dtype, most_bytes)
             self.products.clear(adapter.weights)
-        self._keeps_products = True
+        self._keeps_products = self._update_follows = True
         try:
             yield
         finally:
@@ -133,14 +133,17 @@ class Engine:
 
         The session holds a copy of the adapter as it is now, so a cache never mixes versions.
         """
-        if self.products and self.products.weights is None:  # no update awaits them, and the cache needs the room
+        if not self._update_follows:  # so the cache gets the room of what only training needs
             self.products = None
             self.heap.set_aside(0)
+            self.tuning.rest()
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
             kept = self._products_of(adapter) if self._keeps_products else None
-            cache = TreeCache(self.body, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder, kept)
+            cache = TreeCache(
+                self.body, self.heap, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder, kept
+            )
         else:
             cache = PlainCache(self.body, self.device, self.micro_batch_tokens)
         traces = [trace for group in groups for trace in group]
@@ -164,8 +167,7 @@ class Engine:
                         "Lower agent.response_tokens or agent.top_k, or use a smaller model."
                     ) from error
             else:
-                if self.products:
-                    self.products.clear()
+                self._update_follows = False
                 return result
 
     def update(

@@ -45,6 +45,9 @@ class FullTuning:
         _load(self.learner, adapter)
         return list(self.learner.parameters())
 
+    def rest(self) -> None:
+        """The shards stay, as they are part of a model that all processes share."""
+
     def backward(self, outputs: list[Tensor], gradients: list[Tensor], leaves: list[Tensor]) -> Sequence[Tensor | None]:
         """The gradient at each leaf. FSDP2 and the head both leave theirs in `grad`."""
         torch.autograd.backward(outputs, gradients)

@@ -33,6 +33,9 @@ class Matrix:
             self._transposed = Matrix(self.weight.to_dense().T)
         return self._transposed
 
+    def forget_transposed(self) -> None:
+        self._transposed = None
+
     def plus(self, up: Tensor, down: Tensor) -> Matrix:
         return Matrix(self.weight.to_dense().addmm(up, down), self.bias)
 

@@ -63,6 +63,11 @@ class LoraTuning:
         self._use(weights)
         return weights
 
+    def rest(self) -> None:
+        """Free what only training needs."""
+        for layer in self.layers.values():
+            layer.matrix.forget_transposed()
+
     def backward(self, outputs: list[Tensor], gradients: list[Tensor], leaves: list[Tensor]) -> Sequence[Tensor | None]:
         """The gradient at each leaf. It stores nothing, so that passes can run side by side."""
         return torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)

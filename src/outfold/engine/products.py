@@ -27,16 +27,16 @@ class Products:
         self.capacity = most_bytes // (sum(widths) * dtype.itemsize)
         self.table = torch.empty(self.capacity, sum(widths), dtype=dtype)  # takes memory only as it is written
         self.columns = dict(zip(layers, self.table.split(widths, dim=1), strict=True))
-        self.clear()
+        self.clear(torch.zeros(0))
 
-    def clear(self, weights: Tensor | None = None) -> None:
-        """Start anew, for an adapter with these weights, or for none. The table stays, as fresh pages are slow."""
-        self.weights = None if weights is None else weights.clone()
+    def clear(self, weights: Tensor) -> None:
+        """Start anew, for an adapter with these weights. The table stays, as fresh pages are slow to write."""
+        self.weights = weights.clone()
         self.rows: dict[Edge, int] = {}  # by the parent's row and the token
         self.used = 0
 
     def are_of(self, weights: Tensor) -> bool:
-        return self.weights is not None and torch.equal(self.weights, weights)
+        return torch.equal(self.weights, weights)
 
     @contextmanager
     def keeping(self, start: int, end: int) -> Iterator[None]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from outfold.engine.forest import Block, Chunk, Forest
 from outfold.engine.graphs import Recorder, Recording
 from outfold.engine.lanes import in_lanes
+from outfold.engine.memory import Heap
 from outfold.engine.products import Products
 from outfold.engine.recurrent import Scan, States, mixers
 from outfold.engine.tree import Pass, number_nodes
@@ -37,6 +38,7 @@ class TreeCache:
     def __init__(
         self,
         body: Any,
+        heap: Heap,
         device: torch.device,
         rows: Sequence[int],
         chunk_tokens: int,
@@ -44,7 +46,7 @@ class TreeCache:
         recorder: Recorder | None,
         products: Products | None,
     ) -> None:
-        self.body, self.device, self.chunk_tokens, self.lanes = body, device, chunk_tokens, lanes
+        self.body, self.heap, self.device, self.chunk_tokens, self.lanes = body, heap, device, chunk_tokens, lanes
         self.forest, self.group_size = Forest(rows), max(Counter(rows).values())
         self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
         self.states = States(len(rows)) if mixers(body) else None
@@ -63,6 +65,7 @@ class TreeCache:
             room = self.capacity // 8 + (RECORDED_STEPS * self.group_size if self.replays else 32)
             self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
             for layer, store in self.layers.items():  # not in a lane, where the others would wait
+                self.heap.tidy()
                 self.layers[layer] = self._new_store(store[0, 0, :, 0])
                 self.layers[layer][:, :, :, : store.shape[3]] = store
         single = bool(self.layers) and not chunk.copies and all(len(tokens) == 1 for _, tokens in feeds)
