@@ -79,7 +79,8 @@ def test_plain_prompts_read_in_slices_equal_the_reference(tmp_path):
     ("dtype", "log_prob_error", "gradient_error"), [("float32", 2e-3, 2e-3), ("bfloat16", 0.8, 0.2)]
 )
 def test_a_real_model_equals_the_reference(dtype, log_prob_error, gradient_error):
-    check_against_reference(SMOLLM, make_engine(SMOLLM, dtype=dtype), log_prob_error, gradient_error, size=0.005)
+    engine = make_engine(SMOLLM, dtype=dtype, reuse_gib=0.035)  # so that some products are reused, and some are not
+    check_against_reference(SMOLLM, engine, log_prob_error, gradient_error, size=0.005)
 
 
 @pytest.fixture

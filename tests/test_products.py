@@ -38,20 +38,24 @@ def multiplied(monkeypatch):
     return watch
 
 
+def reusing(model, **settings):
+    return make_engine(model, device="cpu", reuse_gib=0.01, **settings)
+
+
 def weigh(groups):
     return [[(trace, 1.0 - at) for at, trace in enumerate(group)] for group in groups]
 
 
 def assert_as_without_reuse(model, engine, adapter, groups):
     found = engine.gradient(adapter, weigh(groups))[1]
-    expected = make_engine(model, device="cpu", reuse_gib=0).gradient(adapter, weigh(groups))[1]
+    expected = make_engine(model, device="cpu").gradient(adapter, weigh(groups))[1]
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))
 def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, tmp_path, multiplied):
     model = make_model(tmp_path, architecture)
-    engine = make_engine(model, device="cpu", micro_batch_tokens=40)
+    engine = reusing(model, micro_batch_tokens=40)
     rows = multiplied(engine)  # sampling uses a merged copy of the layer
     check_against_reference(model, engine, 1e-3, 1e-3, results=5)
     assert rows == []
@@ -59,7 +63,7 @@ def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, t
 
 @pytest.mark.parametrize("kept", [0, 1, 40, 100])
 def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, multiplied):
-    none = make_engine(tiny_model, device="cpu", reuse_gib=0)
+    none = make_engine(tiny_model, device="cpu")
     row_bytes = Products(none.body, none.dtype, 2**20).table[0].nbytes
     some = make_engine(tiny_model, device="cpu", reuse_gib=(kept + 0.5) * row_bytes / 2**30)
     rows = [multiplied(engine) for engine in (none, some)]
@@ -69,7 +73,7 @@ def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, multiplie
 
 
 def test_several_sessions_share_the_table(tiny_model, multiplied):
-    engine = make_engine(tiny_model, device="cpu")
+    engine = reusing(tiny_model)
     adapter, rows = random_adapter(engine), multiplied(engine)
     with engine.before_update(adapter):
         groups = sample(engine, adapter) + sample(engine, adapter, range(9, 18), results=3)
@@ -79,7 +83,7 @@ def test_several_sessions_share_the_table(tiny_model, multiplied):
 
 @pytest.mark.parametrize("change", ["weights", "tokens", "sampler"])
 def test_products_of_other_weights_or_tokens_are_not_used(tiny_model, change):
-    engine = make_engine(tiny_model, device="cpu")
+    engine = reusing(tiny_model)
     adapter = random_adapter(engine)
     with engine.before_update(adapter):
         groups = sample(engine, random_adapter(engine, seed=1) if change == "sampler" else adapter)
@@ -91,7 +95,7 @@ def test_products_of_other_weights_or_tokens_are_not_used(tiny_model, change):
 
 
 def test_other_sampling_keeps_nothing_and_after_the_update_frees_the_table(tiny_model):
-    engine = make_engine(tiny_model, device="cpu")
+    engine = reusing(tiny_model)
     adapter = random_adapter(engine)
     with engine.before_update(adapter):
         groups = sample(engine, adapter)
@@ -104,7 +108,7 @@ def test_other_sampling_keeps_nothing_and_after_the_update_frees_the_table(tiny_
 
 
 def test_a_pass_that_fails_leaves_no_wrong_product(tiny_model):
-    engine = make_engine(tiny_model, device="cpu")
+    engine = reusing(tiny_model)
     adapter = random_adapter(engine)
 
     def fail(*_):
@@ -119,7 +123,7 @@ def test_a_pass_that_fails_leaves_no_wrong_product(tiny_model):
 
 
 def test_no_more_than_half_of_the_memory_is_set_aside(tiny_model):
-    heap = make_engine(tiny_model, device="cpu").heap
+    heap = reusing(tiny_model).heap
     assert heap.set_aside(1e300) == psutil.virtual_memory().total // 2
 
 
@@ -131,6 +135,6 @@ def test_the_proposer_and_solver_reuse_theirs_in_a_run(train_tiny, tmp_path, mon
         return gradient(engine, adapter, groups)
 
     monkeypatch.setattr(Engine, "gradient", watched)
-    train_tiny(tmp_path, settings={"rounds": 1, "engine.device": "cpu"})
+    train_tiny(tmp_path, settings={"rounds": 1, "engine.device": "cpu", "engine.reuse_gib": 0.01})
     run = Run(tmp_path)
     assert kept == [False] * len(run.results("warm")) + [True] * len(run.results("proposer") + run.results("solver"))

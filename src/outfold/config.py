@@ -71,7 +71,7 @@ class EngineSettings(Section):
     tuning: Literal["lora", "full"] = "lora"
     lora_rank: PositiveInt = 16
     micro_batch_tokens: PositiveInt = 1024
-    reuse_gib: float = Field(default=0.5, ge=0)
+    reuse_gib: NonNegativeFloat = 0
     rollout_groups: PositiveInt = 64
     vllm_urls: tuple[ServerUrl, ...] = ()
 

@@ -32,9 +32,9 @@ class Heap:
         self.in_use, self.next_check = 0, 0.0
 
     def set_aside(self, wanted_bytes: float) -> int:
-        """Bytes that may be held until the next call: half of the machine's at most. A few were spare anyway."""
+        """Bytes that may be held until the next call: half of the machine's at most."""
         granted = int(min(wanted_bytes, psutil.virtual_memory().total / 2))
-        self.limit = self.usual + max(0, granted - SPARE_BYTES // 4)
+        self.limit = self.usual + granted
         return granted
 
     def tidy(self, *_: object) -> None:
