@@ -53,9 +53,9 @@ class Floor:
         return self._products(traces, 1, 0, 1) / self.rate + passes * self.read
 
     def update(self, traces):
-        """Forward, and backward to the inputs. Only the adapter's weights need a gradient of their own."""
+        """Backward to the inputs and the adapter's weights. Sampling has been forward already."""
         self.passes = 0
-        return self._products(traces, 2, 3, 3) / self.rate
+        return self._products(traces, 1, 2, 2) / self.rate
 
     def _products(self, traces, frozen, lora, attention):
         nodes, picked, pairs = {}, set(), 0
