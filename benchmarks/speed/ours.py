@@ -107,9 +107,9 @@ def measure(job, workloads, repeat):
         step = {workload: {"seconds": seconds, "floor": least} | work.counts(groups, scores)}
         return step | ({"rollout": sampled | work.counts(groups)} if workload == "step" else {})
 
-    play("step_all_live", job.draw("step", -1)[:1])  # first calls pack weights and compile kernels
-    if engine.products:
-        engine.products.table.zero_()  # as for the peer, memory is first touched untimed: a run pays for that once
-    for workload in workloads:
+    for workload in sorted(workloads, key=lambda name: name != "eval"):  # it would otherwise free the steps' table
+        play("step_all_live", job.draw("step", -1)[:1])  # first calls pack weights and compile kernels
+        if engine.products and workload != "eval":
+            engine.products.table.zero_()  # as for the peer, memory is first touched untimed
         results |= play(workload, job.draw(workload, repeat))
     return results
