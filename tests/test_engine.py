@@ -11,6 +11,7 @@ import torch
 from support.reference import (
     Steps,
     check_against_reference,
+    check_traces,
     make_engine,
     random_adapter,
     reference_log_probs,
@@ -51,6 +52,21 @@ def test_long_rows_in_pieces_equal_the_reference(architecture, tmp_path, monkeyp
 def test_small_passes_equal_the_reference(architecture, tmp_path):
     model = make_model(tmp_path, architecture)
     check_against_reference(model, make_engine(model, micro_batch_tokens=7), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text"])
+def test_episodes_that_get_rows_of_their_own_equal_the_reference(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(tree_cache, "FEEDS_BEFORE_SEPARATING", 8)
+    model = make_model(tmp_path, architecture)
+    engine = make_engine(model, device="cpu")
+    adapter, groups = random_adapter(engine), [[Trace([7, 8, last]) for _ in range(6)] for last in (9, 10)]
+    session = engine.session(adapter, groups, [0, *range(11)])  # two stay alike, and so go on sharing their nodes
+    session.generate({index: Steps([None] * (3 if index == 4 else 45), [5]) for index in range(12)})
+    assert len(session.cache.forest.row_nodes) == 12
+    for trace in session.traces:
+        trace.ids += [11, 12, 13]
+    session.generate({index: Steps([None, None]) for index in range(12)})
+    check_traces(model, engine, adapter, [[(trace, 1.0) for trace in group] for group in groups], 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])

@@ -54,7 +54,7 @@ class Forest:
     def __init__(self, rows: Sequence[int]) -> None:
         """`rows` gives the row of each sequence, counting up from 0."""
         self.rows = rows
-        self.homes: list[tuple[int, int]] = []  # by node
+        self.homes: list[tuple[int, int]] = []  # by node; read only in the pass that makes it
         self.edges: list[Edge] = []  # by node
         self.row_nodes: list[list[int]] = [[] for _ in range(rows[-1] + 1)]  # by row and column
         self.paths: list[list[int]] = [[] for _ in rows]  # the columns of each sequence
@@ -110,6 +110,22 @@ class Forest:
         if length < len(path):
             self.depths[sequence, path[length:]] = UNSEEN
             del path[length:]
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether sequences see under 40% of their rows, and `separate` would not double the columns."""
+        growth = min(2, 0.4 * len(self.rows) / len(self.row_nodes))
+        return sum(map(len, self.paths)) < growth * sum(map(len, self.row_nodes))
+
+    def separate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give each sequence a row of its own. Returns the old row and column of each new one, padded with any."""
+        rows, paths = self.rows, self.paths
+        self.row_nodes = [[self.row_nodes[row][at] for at in path] for row, path in zip(rows, paths, strict=True)]
+        self.rows, self.paths = range(len(rows)), [list(range(len(path))) for path in paths]
+        columns, self.depths = np.zeros((len(rows), self.width), np.int64), np.full_like(self.depths, UNSEEN)
+        for sequence, path in enumerate(paths):
+            columns[sequence, : len(path)], self.depths[sequence, : len(path)] = path, self.paths[sequence]
+        return np.array(rows)[:, None], columns
 
     def blocks(self, chunk: Chunk, device: str) -> Iterator[Block]:
         """Split a pass into attention calls.

@@ -27,6 +27,7 @@ STEPS_BEFORE_RECORDING = 3  # a recording costs two passes, which a turn that is
 RECORDED_STEPS = 96  # the fewest that fit before the cache grows, and is recorded anew
 ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned
 RECORDED_ROWS = 8  # the fewest that a recurrent layer is recorded with
+FEEDS_BEFORE_SEPARATING = 64  # it copies the cache, which only long decoding repays
 Hook = Callable[[], object]
 
 
@@ -51,23 +52,22 @@ class TreeCache:
         self.layers: dict[int, Tensor] = {}  # [key or value, rows, heads, capacity, size]
         self.states = States(len(rows)) if mixers(body) else None
         self.takes_drafts = self.states is None  # a recurrent state cannot be rewound
-        self.capacity, self.single_steps, self.recorded_rows = 0, 0, 0
+        self.capacity, self.single_steps, self.recorded_rows, self.feeds = 0, 0, 0, 0
         self.recorder, self.replays = recorder, recorder is not None
         self.recording: Recording | None = None
         self.products, self.product_rows = products, list[int]()
 
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
+        self.feeds += 1
+        # On a GPU, memory is dearer than the masked columns.
+        if not self.recorder and self.feeds > FEEDS_BEFORE_SEPARATING and self.forest.has_diverged:
+            self._separate()
         feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
         chunk, outputs = self.forest.grow(feeds)
         wanted, states = number_nodes([nodes[-count:] for nodes, count in zip(outputs, keep, strict=True)])
         if (width := self.forest.width) >= self.capacity:  # one column is kept spare
-            room = self.capacity // 8 + (RECORDED_STEPS * self.group_size if self.replays else 32)
-            self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
-            for layer, store in self.layers.items():  # not in a lane, where the others would wait
-                self.heap.tidy()
-                self.layers[layer] = self._new_store(store[0, 0, :, 0])
-                self.layers[layer][:, :, :, : store.shape[3]] = store
+            self._move(width + self.capacity // 8, lambda store: store)
         single = bool(self.layers) and not chunk.copies and all(len(tokens) == 1 for _, tokens in feeds)
         self.single_steps = single * (self.single_steps + 1)
         paths = {index: nodes for (index, _), nodes in zip(feeds, outputs, strict=True)}
@@ -77,6 +77,19 @@ class TreeCache:
         if self.products:
             self.products.enter(self.forest.edges, self.product_rows)
         return hidden, states
+
+    def _separate(self) -> None:
+        rows, columns = map(torch.as_tensor, self.forest.separate())
+        self._move(self.forest.width, lambda store: store[:, rows, :, columns].permute(2, 0, 3, 1, 4))
+
+    def _move(self, width: int, part: Callable[[Tensor], Tensor]) -> None:
+        """Move a part of each store to a new one. In a pass, one lane would clear the pages while the others waited."""
+        room = RECORDED_STEPS * self.group_size if self.replays else 32
+        self.capacity, self.recording = ALIGNMENT * ceil((width + room) / ALIGNMENT), None
+        for layer, store in self.layers.items():
+            self.heap.tidy()
+            self.layers[layer], held = self._new_store(store[0, 0, :, 0]), part(store)
+            self.layers[layer][:, :, :, : held.shape[3]] = held
 
     def _in_passes(self, chunk: Chunk, paths: Mapping[int, list[int]], wanted: np.ndarray) -> Tensor:
         size = len(chunk.tokens)
