@@ -10,7 +10,7 @@ from support.tiny import make_model
 
 from outfold.engine import lora, tree, tree_cache
 from outfold.engine.engine import Engine
-from outfold.engine.linear import Matrix
+from outfold.engine.matrices import Matrix
 from outfold.engine.products import Products
 from outfold.runs import Run
 

@@ -78,9 +78,10 @@ def summary(result):
         rows.append(
             [
                 name,
-                *(f"{number:.1f}" for number in (ours["seconds"], peer["seconds"], result["ratios"][name])),
-                f"{min(ratios):.1f}-{max(ratios):.1f}",
-                f"{result['ratios_in_default_memory'][name]:.1f}",
+                *(f"{side['seconds']:.1f}" for side in (ours, peer)),
+                f"{result['ratios'][name]:.2f}",
+                f"{min(ratios):.2f}-{max(ratios):.2f}",
+                f"{result['ratios_in_default_memory'][name]:.2f}",
                 f"{ours['floor'] / ours['seconds']:.0%}",
                 f"{ours['live']:.0%}" if "live" in ours else "",
                 *(f"{side['tokens']:.0f} ({side['sampled']:.0f})" for side in (ours, peer)),

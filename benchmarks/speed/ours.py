@@ -8,7 +8,7 @@ import torch
 from outfold.agents.episode import Solve
 from outfold.agents.rollout import Agent
 from outfold.engine.forest import Forest
-from outfold.engine.linear import Matrix
+from outfold.engine.matrices import Matrix
 from outfold.engine.tree_cache import LANE_TOKENS
 from outfold.training import rewards
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outfold.engine.linear import Matrix
+from outfold.engine.matrices import Matrix
 from outfold.engine.trace import Choice
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+from outfold.engine.matrices import Matrix
 
 MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"})  # PEFT refuses their `out_proj`
 
@@ -16,52 +17,6 @@ Multiply = Callable[[Tensor | slice], Tensor]  # gives a layer's outputs for som
 # `products` sets these around a pass: one is shown each layer's outputs, and the other may stand in for its product.
 KEEP: ContextVar[Callable[[LoraLinear, Tensor], None] | None] = ContextVar("keep", default=None)
 RECALL: ContextVar[Callable[[LoraLinear, Multiply], Tensor] | None] = ContextVar("recall", default=None)
-
-
-class Matrix:
-    """A weight [outputs, inputs]. On x86 a frozen one is held in oneDNN's packed layout, which multiplies faster."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.bias = bias
-        self.packed = weight.is_cpu and not weight.requires_grad and _can_pack(weight.dtype)
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()) if self.packed else weight
-        self._transposed: Matrix | None = None
-
-    @property
-    def transposed(self) -> Matrix:
-        if self._transposed is None:  # only training needs it
-            self._transposed = Matrix(self.weight.to_dense().T)
-        return self._transposed
-
-    def forget_transposed(self) -> None:
-        self._transposed = None
-
-    def plus(self, up: Tensor, down: Tensor) -> Matrix:
-        return Matrix(self.weight.to_dense().addmm(up, down), self.bias)
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if not self.packed:
-            return functional.linear(inputs, self.weight, self.bias)
-        if inputs.requires_grad and torch.is_grad_enabled():
-            return _PackedProduct.apply(inputs, self)
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, self.bias, "none", [], "")
-
-
-def _can_pack(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-class _PackedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
-        context.matrix = matrix
-        return matrix(inputs)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.matrix.transposed(gradient.contiguous()), None
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -102,7 +57,7 @@ class LoraLinear(nn.Module):
     @cached_property
     def weight(self) -> Tensor:
         """Some models read this, and never call the layer. As in PEFT, the adapter then has no effect there."""
-        return self.matrix.weight.to_dense()
+        return self.matrix.dense()
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self._product(inputs)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from outfold.engine.adapter import SCALE, Adapter
-from outfold.engine.linear import Matrix, wrap_linear_layers
+from outfold.engine.linear import wrap_linear_layers
+from outfold.engine.matrices import Matrix
 from outfold.engine.memory import Heap
 from outfold.errors import UserError
 
@@ -29,7 +30,8 @@ class LoraTuning:
         size = sum(layer.in_features * layer.out_features for layer in self.layers.values())
         self.takes_lanes = self.device.type == "cpu" and size >= LANE_WEIGHTS
         # In 16 bits, rounding the sum would lose a small update.
-        self.merges = self.dtype == torch.float32 and size <= MERGED_WEIGHTS
+        is_short = self.dtype != torch.float32 or all(layer.matrix.halved for layer in self.layers.values())
+        self.merges = not is_short and size <= MERGED_WEIGHTS
 
     def new_adapter(self, seed: int) -> Adapter:
         """It changes nothing: B is zero, and A is drawn as PEFT draws it."""
