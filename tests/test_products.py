@@ -11,7 +11,7 @@ from support.tiny import make_model
 from outfold.engine import lora, tree, tree_cache
 from outfold.engine.engine import Engine
 from outfold.engine.matrices import Matrix
-from outfold.engine.products import Products
+from outfold.engine.products import widths_of
 from outfold.runs import Run
 
 
@@ -64,7 +64,7 @@ def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, t
 @pytest.mark.parametrize("kept", [0, 1, 40, 100])
 def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, multiplied):
     none = make_engine(tiny_model, device="cpu")
-    row_bytes = Products(none.body, none.dtype, 2**20).table[0].nbytes
+    row_bytes = 4 * sum(widths_of(none.body, none.dtype).values())
     some = make_engine(tiny_model, device="cpu", reuse_gib=(kept + 0.5) * row_bytes / 2**30)
     rows = [multiplied(engine) for engine in (none, some)]
     for engine in (none, some):
@@ -115,7 +115,7 @@ def test_a_pass_that_fails_leaves_no_wrong_product(tiny_model):
         raise MemoryError
 
     with engine.before_update(adapter):
-        engine.products.table[:1000] = torch.nan
+        engine.products.table.fill_(torch.nan)
         with engine.body.layers[0].mlp.register_forward_pre_hook(fail), pytest.raises(MemoryError):
             sample(engine, adapter)
         groups = sample(engine, adapter)

@@ -1,22 +1,17 @@
 """Linear layers of a frozen base, with a slot for a low-rank update."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from outfold.engine.matrices import Matrix
+from outfold.engine.reuse import KEEP, RECALL
 
 MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"})  # PEFT refuses their `out_proj`
-
-Multiply = Callable[[Tensor | slice], Tensor]  # gives a layer's outputs for some rows of its input
-# `products` sets these around a pass: one is shown each layer's outputs, and the other may stand in for its product.
-KEEP: ContextVar[Callable[[LoraLinear, Tensor], None] | None] = ContextVar("keep", default=None)
-RECALL: ContextVar[Callable[[LoraLinear, Multiply], Tensor] | None] = ContextVar("recall", default=None)
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -31,7 +26,7 @@ class _AdaptedProduct(torch.autograd.Function):
         def multiply(rows: Tensor | slice) -> Tensor:
             return layer.matrix(inputs[rows]).addmm_(narrow[rows], up.T)
 
-        return recall(layer, multiply) if (recall := RECALL.get()) else multiply(slice(None))
+        return recaller.product(layer, multiply) if (recaller := RECALL.get()) else multiply(slice(None))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
@@ -60,20 +55,19 @@ class LoraLinear(nn.Module):
         return self.matrix.dense()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self._product(inputs)
-        if keep := KEEP.get():
-            keep(self, outputs)
-        return outputs
+        flat = inputs.reshape(-1, self.in_features)
+        outputs = self._product(flat)
+        if (keeper := KEEP.get()) and keeper.wants(self):
+            keeper.keep(self, outputs)
+        return outputs.view(*inputs.shape[:-1], self.out_features)
 
     def _product(self, inputs: Tensor) -> Tensor:
         if self.lora is None:
             return (self.merged or self.matrix)(inputs)
-        flat, (down, up) = inputs.reshape(-1, self.in_features), self.lora
+        down, up = self.lora
         if torch.is_grad_enabled():
-            outputs = _AdaptedProduct.apply(flat, down, up, self)
-        else:
-            outputs = self.matrix(flat).addmm_(flat @ down.T, up.T)
-        return outputs.view(*inputs.shape[:-1], self.out_features)
+            return _AdaptedProduct.apply(inputs, down, up, self)
+        return self.matrix(inputs).addmm_(functional.linear(inputs, down), up.T)
 
 
 def wrap_linear_layers(model: Any, body: nn.Module) -> dict[str, LoraLinear]:

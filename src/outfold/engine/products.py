@@ -1,9 +1,9 @@
-"""What the linear layers gave in sampling, kept so that the update on those episodes need not multiply again.
+"""What the linear layers and attention gave in sampling, kept so that the update need not multiply again.
 
 A product depends only on the adapter and on the tokens up to its own, so it is found by those.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,22 +11,33 @@ import torch
 from torch import Tensor
 
 from outfold.engine.forest import ROOT, Edge
-from outfold.engine.linear import KEEP, RECALL, LoraLinear, Multiply
+from outfold.engine.linear import LoraLinear
+from outfold.engine.reuse import KEEP, MISSING, RECALL, Keeper, Recaller
 
-MISSING = -2
+
+def widths_of(body: Any, dtype: torch.dtype) -> dict[Hashable, int]:
+    """The numbers kept for a node, by what gave them."""
+    attending = [layer.self_attn for layer in body.layers if hasattr(layer, "self_attn")]
+    # The last MLP and the recurrent layers see only some of the nodes, or see them in another order.
+    parts = attending + [layer.mlp for layer in body.layers[:-1]]
+    linear = (each for part in parts for each in part.modules() if isinstance(each, LoraLinear))
+    widths: dict[Hashable, int] = {layer: layer.out_features for layer in linear}
+    if dtype == torch.float32:  # 16 bits are too few for the sums
+        for part in attending:
+            widths[part.layer_idx, "output"] = part.o_proj.in_features
+            widths[part.layer_idx, "log_sums"] = body.config.num_attention_heads
+    return widths
 
 
 class Products:
     """A table with a row for each node, in the order of computing. Nodes that come once it is full are not kept."""
 
     def __init__(self, body: Any, dtype: torch.dtype, most_bytes: int) -> None:
-        # The last MLP and the recurrent layers see only some of the nodes, or see them in another order.
-        parts = [getattr(layer, "self_attn", None) for layer in body.layers] + [layer.mlp for layer in body.layers[:-1]]
-        layers = [each for part in filter(None, parts) for each in part.modules() if isinstance(each, LoraLinear)]
-        widths = [layer.out_features for layer in layers]
-        self.capacity = most_bytes // (sum(widths) * dtype.itemsize)
-        self.table = torch.empty(self.capacity, sum(widths), dtype=dtype)  # takes memory only as it is written
-        self.columns = dict(zip(layers, self.table.split(widths, dim=1), strict=True))
+        widths = widths_of(body, dtype)
+        self.capacity = most_bytes // (sum(widths.values()) * dtype.itemsize)
+        self.table = torch.empty(self.capacity * sum(widths.values()), dtype=dtype)  # takes memory as it is written
+        parts = self.table.split([self.capacity * width for width in widths.values()])
+        self.columns = {key: part.view(self.capacity, widths[key]) for key, part in zip(widths, parts, strict=True)}
         self.clear(torch.zeros(0))
 
     def clear(self, weights: Tensor) -> None:
@@ -42,12 +53,7 @@ class Products:
     def keeping(self, start: int, end: int) -> Iterator[None]:
         """Around a pass over this range of the nodes that will next be entered."""
         first, last = self.used + start, min(self.used + end, self.capacity)
-
-        def keep(layer: LoraLinear, outputs: Tensor) -> None:
-            if layer in self.columns:
-                self.columns[layer][first:last] = outputs[0, : last - first]
-
-        with KEEP.set(keep if first < last else None):
+        with KEEP.set(Keeper(self.columns, first, last) if first < last else None):
             yield
 
     def enter(self, edges: Sequence[Edge], rows: list[int]) -> None:
@@ -62,15 +68,7 @@ class Products:
         found: list[int] = []
         for parent, token in edges:
             found.append(self.rows.get((ROOT if parent == ROOT else found[parent], token), MISSING))
-        rows = torch.tensor(found[-count:])
-        missing, rows = (rows == MISSING).nonzero()[:, 0], rows.clamp(min=0)
-
-        def recall(layer: LoraLinear, multiply: Multiply) -> Tensor:
-            if layer not in self.columns:
-                return multiply(slice(None))
-            outputs = self.columns[layer].index_select(0, rows)
-            return outputs.index_copy_(0, missing, multiply(missing)) if len(missing) else outputs
-
+        recaller = Recaller(self.columns, found[-count:])
         # Merging a few kept rows with many new ones costs more than it saves.
-        with RECALL.set(recall if 4 * len(missing) < 3 * count else None):
+        with RECALL.set(recaller if 4 * len(recaller.missing) < 3 * count else None):
             yield

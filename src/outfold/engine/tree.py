@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import AttentionInterface
 
 from outfold.engine import recurrent
+from outfold.engine.attention import Recalled, softmax_attention, with_log_sums
 from outfold.engine.forest import Block, Chunk
+from outfold.engine.reuse import KEEP, RECALL
 
 ATTENTION = "outfold_tree"
 # Their tokens meet only in attention and in the layers that `recurrent` runs. Each is tested against the reference.
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "smollm3", "gemma3_text"})
-# On a CPU in bfloat16, two products beat the fused kernel twofold. They keep every score, so only short rows use them.
-UNFUSED_WIDTH = 768
 
 # Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
@@ -87,29 +86,42 @@ class Pass:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        heads, key_heads, size = query.shape[1], key.shape[1], query.shape[2]
-        shared = heads // key_heads
-        read = self.source(layer, key, value)
-        outputs = []
+        heads, key_heads = query.shape[1], key.shape[1]
+        read, keeper, recaller = self.source(layer, key, value), KEEP.get(), RECALL.get()
+        names = (layer, "output"), (layer, "log_sums")
+        keeper = keeper if keeper and keeper.wants(names[0]) else None
+        results = []
         # One split, since the gradient of each separate slice would be as large as the whole.
         parts = query.split([len(block.unpadded) for block in self.blocks])
         for index, (block, part) in enumerate(zip(self.blocks, parts, strict=True)):
-            rows, queries = block.padded.shape
-            dense = rows * queries == len(block.unpadded)
-            part = part if dense else part.index_select(0, self.padded[index])
-            # Heads that share a key head become extra queries of it, so its keys are read once.
-            part = part.reshape(rows, queries, key_heads, shared, size).transpose(1, 2).flatten(2, 3)
-            mask = self.mask(index, window, shared, query.dtype)
-            output = _softmax_attention(part, *read(index, block), mask, scale)
-            output = output.unflatten(2, (queries, shared)).transpose(1, 2).reshape(rows * queries, heads, size)
-            outputs.append(output if dense else output.index_select(0, self.unpadded[index]))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+            mask = self.mask(index, window, heads // key_heads, query.dtype)
+            inputs = self._to_block(index, part, key_heads), *read(index, block), mask, scale
+            found: tuple[Tensor, ...]
+            if keeper:
+                found = with_log_sums(*inputs)
+            elif recaller and block.is_dense and recaller.has(names[0], block.nodes):  # a spare slot has no kept sum
+                kept = (recaller.read(name, block.nodes).unflatten(1, (heads, -1)) for name in names)
+                found = (Recalled.apply(*inputs, *(self._to_block(index, each, key_heads) for each in kept)),)
+            else:
+                found = (softmax_attention(*inputs),)
+            results.append([self._from_block(index, each) for each in found])
+        joined = [torch.cat(some) if len(some) > 1 else some[0] for some in zip(*results, strict=True)]
+        if keeper:
+            for name, outputs in zip(names, joined, strict=True):
+                keeper.keep(name, outputs.flatten(1))
+        return joined[0][None]
 
+    def _to_block(self, index: int, states: Tensor, key_heads: int) -> Tensor:
+        """From [nodes, heads, size]. Heads that share a key head become extra queries of it, to read its keys once."""
+        block = self.blocks[index]
+        states = states if block.is_dense else states.index_select(0, self.padded[index])
+        return states.reshape(*block.padded.shape, key_heads, -1, states.shape[2]).transpose(1, 2).flatten(2, 3)
 
-def _softmax_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= UNFUSED_WIDTH:
-        return ((query * scale) @ key.mT).add_(mask).softmax(-1) @ value
-    return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
+    def _from_block(self, index: int, states: Tensor) -> Tensor:
+        block = self.blocks[index]
+        rows, queries = block.padded.shape
+        states = states.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows * queries, -1, states.shape[3])
+        return states if block.is_dense else states.index_select(0, self.unpadded[index])
 
 
 def _attention(
