@@ -49,10 +49,6 @@ class Block:
     columns: np.ndarray | None  # those that some query sees, if many are seen by none
     distance: np.ndarray  # [rows, queries, columns]: how far back each column lies; negative if it is no ancestor
 
-    @property
-    def is_dense(self) -> bool:
-        return self.padded.size == len(self.unpadded)
-
 
 class Forest:
     def __init__(self, rows: Sequence[int]) -> None:

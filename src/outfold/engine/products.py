@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outfold.engine.attention import kept_as
 from outfold.engine.forest import ROOT, Edge
 from outfold.engine.linear import LoraLinear
 from outfold.engine.reuse import KEEP, MISSING, RECALL, Keeper, Recaller
@@ -24,8 +25,8 @@ def widths_of(body: Any, dtype: torch.dtype) -> dict[Hashable, int]:
     widths: dict[Hashable, int] = {layer: layer.out_features for layer in linear}
     if dtype == torch.float32:  # 16 bits are too few for the sums
         for part in attending:
-            widths[part.layer_idx, "output"] = part.o_proj.in_features
-            widths[part.layer_idx, "log_sums"] = body.config.num_attention_heads
+            output, log_sums = kept_as(part.layer_idx)
+            widths |= {output: part.o_proj.in_features, log_sums: body.config.num_attention_heads}
     return widths
 
 

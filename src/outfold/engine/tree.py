@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from outfold.engine import recurrent
-from outfold.engine.attention import Recalled, softmax_attention, with_log_sums
+from outfold.engine.attention import BlockAttention, kept_as
 from outfold.engine.forest import Block, Chunk
-from outfold.engine.reuse import KEEP, RECALL
+from outfold.engine.reuse import KEEP
 
 ATTENTION = "outfold_tree"
 # Their tokens meet only in attention and in the layers that `recurrent` runs. Each is tested against the reference.
@@ -49,26 +49,22 @@ def prepare(body: Any) -> None:
 
 
 class Pass:
-    """One forward pass over a chunk, which gives the final states of the `wanted` nodes.
-
-    Masks and indexes are built once and serve every layer.
-    """
+    """One forward pass over a chunk, which gives the final states of the `wanted` nodes."""
 
     def __init__(self, chunk: Chunk, blocks: Iterable[Block], wanted: np.ndarray, device: torch.device) -> None:
         self.blocks, self.device, self.wanted = list(blocks), device, torch.as_tensor(wanted, device=device)
         self.nodes = self.tensor([chunk.tokens, chunk.positions, chunk.rows, chunk.columns])
         self.copies = self.tensor(chunk.copies)
-        self.padded = [self.tensor(block.padded.ravel() - block.nodes.start) for block in self.blocks]
-        self.unpadded = [self.tensor(block.unpadded) for block in self.blocks]
         self.columns = [None if block.columns is None else self.tensor(block.columns) for block in self.blocks]
-        self.distances = [self.tensor(block.distance) for block in self.blocks]
-        self.masks: dict[tuple[int, int | None], Tensor] = {}
+        self.attentions = [BlockAttention(block, device) for block in self.blocks]
 
     def tensor(self, indexes: Any) -> Tensor:
         return torch.as_tensor(np.asarray(indexes), device=self.device)
 
     def run(self, body: Any, source: KeyValueSource, recur: Recurrence) -> Tensor:
-        self.source, self.recur, self.masks = source, recur, {}
+        self.source, self.recur = source, recur
+        for attention in self.attentions:
+            attention.masks.clear()  # a recording must hold the making of them
         try:
             with _PASS.set(self):
                 hidden = body(input_ids=self.nodes[:1], position_ids=self.nodes[1:2], use_cache=False).last_hidden_state
@@ -76,52 +72,20 @@ class Pass:
             del self.source, self.recur  # they refer back to this pass, and would keep a finished session's cache alive
         return hidden[0].index_select(0, self.wanted)
 
-    def mask(self, index: int, window: int | None, shared: int, dtype: torch.dtype) -> Tensor:
-        if (index, window) not in self.masks:
-            distance = self.distances[index]
-            hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self.masks[index, window] = mask.repeat_interleave(shared, dim=1)[:, None]
-        return self.masks[index, window]
-
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        heads, key_heads = query.shape[1], key.shape[1]
-        read, keeper, recaller = self.source(layer, key, value), KEEP.get(), RECALL.get()
-        names = (layer, "output"), (layer, "log_sums")
-        keeper = keeper if keeper and keeper.wants(names[0]) else None
-        results = []
+        read = self.source(layer, key, value)
         # One split, since the gradient of each separate slice would be as large as the whole.
         parts = query.split([len(block.unpadded) for block in self.blocks])
-        for index, (block, part) in enumerate(zip(self.blocks, parts, strict=True)):
-            mask = self.mask(index, window, heads // key_heads, query.dtype)
-            inputs = self._to_block(index, part, key_heads), *read(index, block), mask, scale
-            found: tuple[Tensor, ...]
-            if keeper:
-                found = with_log_sums(*inputs)
-            elif recaller and block.is_dense and recaller.has(names[0], block.nodes):  # a spare slot has no kept sum
-                kept = (recaller.read(name, block.nodes).unflatten(1, (heads, -1)) for name in names)
-                found = (Recalled.apply(*inputs, *(self._to_block(index, each, key_heads) for each in kept)),)
-            else:
-                found = (softmax_attention(*inputs),)
-            results.append([self._from_block(index, each) for each in found])
-        joined = [torch.cat(some) if len(some) > 1 else some[0] for some in zip(*results, strict=True)]
-        if keeper:
-            for name, outputs in zip(names, joined, strict=True):
-                keeper.keep(name, outputs.flatten(1))
-        return joined[0][None]
-
-    def _to_block(self, index: int, states: Tensor, key_heads: int) -> Tensor:
-        """From [nodes, heads, size]. Heads that share a key head become extra queries of it, to read its keys once."""
-        block = self.blocks[index]
-        states = states if block.is_dense else states.index_select(0, self.padded[index])
-        return states.reshape(*block.padded.shape, key_heads, -1, states.shape[2]).transpose(1, 2).flatten(2, 3)
-
-    def _from_block(self, index: int, states: Tensor) -> Tensor:
-        block = self.blocks[index]
-        rows, queries = block.padded.shape
-        states = states.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows * queries, -1, states.shape[3])
-        return states if block.is_dense else states.index_select(0, self.unpadded[index])
+        found = [
+            attention(layer, part, *read(index, attention.block), scale, window)
+            for index, (attention, part) in enumerate(zip(self.attentions, parts, strict=True))
+        ]
+        output, *log_sums = (torch.cat(some) if len(some) > 1 else some[0] for some in zip(*found, strict=True))
+        if log_sums and (keeper := KEEP.get()):
+            for name, states in zip(kept_as(layer), (output, *log_sums), strict=True):
+                keeper.keep(name, states.flatten(1))
+        return output[None]
 
 
 def _attention(

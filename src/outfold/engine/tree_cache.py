@@ -54,14 +54,15 @@ class TreeCache:
         self.takes_drafts = self.states is None  # a recurrent state cannot be rewound
         self.capacity, self.single_steps, self.recorded_rows, self.feeds = 0, 0, 0, 0
         self.recorder, self.replays = recorder, recorder is not None
+        # On a GPU, memory is dearer than the masked columns. In float32, sparse attention skips them.
+        self.separates = recorder is None and body.dtype != torch.float32
         self.recording: Recording | None = None
         self.products, self.product_rows = products, list[int]()
 
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
         self.feeds += 1
-        # On a GPU, memory is dearer than the masked columns.
-        if not self.recorder and self.feeds > FEEDS_BEFORE_SEPARATING and self.forest.has_diverged:
+        if self.separates and self.feeds > FEEDS_BEFORE_SEPARATING and self.forest.has_diverged:
             self._separate()
         feeds = [(index, ids[len(self.forest.paths[index]) :]) for index, ids in sequences]
         chunk, outputs = self.forest.grow(feeds)
@@ -128,7 +129,7 @@ class TreeCache:
             return Scan.fixed(moving, rows, len(grid.tokens), self.states, self.device) if self.states else None
 
         def inputs(scan: Scan | None) -> list[Tensor]:
-            return [forward.nodes, forward.wanted, *forward.distances, *(scan.inputs if scan else ())]
+            return [forward.nodes, forward.wanted, forward.attentions[0].distance, *(scan.inputs if scan else ())]
 
         if self.recording is None or rows != self.recorded_rows:
             idle = scan({})  # recording runs the pass, which must move no state on
