@@ -21,7 +21,7 @@ from support.reference import (
 from support.tiny import ARCHITECTURES, SMOLLM, make_model
 from transformers import AutoModelForCausalLM
 
-from outfold.engine import forest, gradient, lora, memory, tree, tree_cache
+from outfold.engine import forest, gradient, lora, memory, sparse_attention, tree, tree_cache
 from outfold.engine.forest import Forest
 from outfold.engine.trace import Choice, Pick, Trace
 from outfold.errors import UserError
@@ -55,14 +55,21 @@ def test_small_passes_equal_the_reference(architecture, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text"])
-def test_episodes_that_get_rows_of_their_own_equal_the_reference(architecture, tmp_path, monkeypatch):
+@pytest.mark.parametrize("remedy", ["rows of their own", "sparse attention"])
+def test_episodes_that_diverge_equal_the_reference(architecture, remedy, tmp_path, monkeypatch):
+    separates, visits, visit = remedy == "rows of their own", [], sparse_attention.SparseAttention.__call__
     monkeypatch.setattr(tree_cache, "FEEDS_BEFORE_SEPARATING", 8)
+    monkeypatch.setattr(sparse_attention, "FEWEST_COLUMNS", 10**6 if separates else 0)
+    monkeypatch.setattr(sparse_attention.SparseAttention, "__call__", lambda *given: visits.append(1) or visit(*given))
+    monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)  # so that the update reuses what either gave
     model = make_model(tmp_path, architecture)
-    engine = make_engine(model, device="cpu")
+    engine = make_engine(model, device="cpu", reuse_gib=0.01)
     adapter, groups = random_adapter(engine), [[Trace([7, 8, last]) for _ in range(6)] for last in (9, 10)]
-    session = engine.session(adapter, groups, [0, *range(11)])  # two stay alike, and so go on sharing their nodes
+    with engine.before_update(adapter):
+        session = engine.session(adapter, groups, [0, *range(11)])  # two stay alike, and so go on sharing their nodes
+    session.cache.separates = separates  # as in bfloat16, whose rounding would hide a mistake
     session.generate({index: Steps([None] * (3 if index == 4 else 45), [5]) for index in range(12)})
-    assert len(session.cache.forest.row_nodes) == 12
+    assert (len(session.cache.forest.row_nodes), len(visits) > 20) == ((12, False) if separates else (2, True))
     for trace in session.traces:
         trace.ids += [11, 12, 13]
     session.generate({index: Steps([None, None]) for index in range(12)})

@@ -8,7 +8,7 @@ import torch
 from support.reference import check_against_reference, make_engine, random_adapter, sample
 from support.tiny import make_model
 
-from outfold.engine import lora, tree, tree_cache
+from outfold.engine import attention, lora, tree, tree_cache
 from outfold.engine.engine import Engine
 from outfold.engine.matrices import Matrix
 from outfold.engine.products import widths_of
@@ -53,7 +53,8 @@ def assert_as_without_reuse(model, engine, adapter, groups):
 
 
 @pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))
-def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, tmp_path, multiplied):
+def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, tmp_path, multiplied, monkeypatch):
+    monkeypatch.setattr(attention, "_softmax_attention", None)  # what attends when nothing is kept or recalled
     model = make_model(tmp_path, architecture)
     engine = reusing(model, micro_batch_tokens=40)
     rows = multiplied(engine)  # sampling uses a merged copy of the layer

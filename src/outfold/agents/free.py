@@ -1,6 +1,7 @@
 """Free decoding: the model writes what it likes, and its turn ends at the first complete action."""
 
 import re
+from functools import cached_property
 
 from outfold.agents.chat import Chat
 from outfold.agents.drafts import continuation, rest_of
@@ -33,7 +34,6 @@ class FreeTurn:
         self.written: list[int] = []
         self.action = Action()
         self.done = self.exhausted = self.limit <= 0
-        self._expected = self._likeliest_opening()
 
     @property
     def tokens_left(self) -> int:
@@ -57,9 +57,10 @@ class FreeTurn:
         return [*thought, *(token for element in elements for token in element)]
 
     def draft(self) -> list[int]:
-        guess = rest_of(self._expected, self.written) or continuation(self.episode.trace.ids)
+        guess = rest_of(self._likeliest_opening, self.written) or continuation(self.episode.trace.ids)
         return guess[: self.tokens_left - 1]
 
+    @cached_property
     def _likeliest_opening(self) -> list[int]:
         """A solver that does not reason mostly searches for its question, and then answers."""
         task = self.episode.task

@@ -92,7 +92,7 @@ class Engine:
         self._joins_episodes = self.shares_prefixes  # those that share most of their tokens, even past that budget
         self.recorder = Recorder() if self.device.type == "cuda" else None
         self.products: Products | None = None
-        self._keeps_products = self._update_follows = False
+        self.samples_for_update = self._update_follows = False
 
     @property
     def _lanes(self) -> int:
@@ -117,11 +117,11 @@ class Engine:
             most_bytes = self.heap.set_aside(self.settings.reuse_gib * 2**30)
             self.products = self.products or Products(self.body, self.dtype, most_bytes)
             self.products.clear(adapter.weights)
-        self._keeps_products = self._update_follows = True
+        self.samples_for_update = self._update_follows = True
         try:
             yield
         finally:
-            self._keeps_products = False
+            self.samples_for_update = False
 
     def _products_of(self, adapter: Adapter | None) -> Products | None:
         return self.products if adapter and self.products and self.products.are_of(adapter.weights) else None
@@ -140,7 +140,7 @@ class Engine:
         cache: TreeCache | PlainCache
         if self.shares_prefixes:
             rows = [row for row, group in enumerate(groups) for _ in group]
-            kept = self._products_of(adapter) if self._keeps_products else None
+            kept = self._products_of(adapter) if self.samples_for_update else None
             cache = TreeCache(
                 self.body, self.heap, self.device, rows, self.micro_batch_tokens, self._lanes, self.recorder, kept
             )

@@ -17,6 +17,8 @@ def suits(hidden: Tensor, key: Tensor) -> bool:
     _, queries, width = hidden.shape
     if not key.is_cpu or key.dtype != torch.float32 or torch.is_grad_enabled():
         return False
+    if key.stride(2) != key.shape[3] or key.stride(0) != key.shape[1] * key.stride(1):  # not as the cache has them
+        return False
     return queries <= MOST_QUERIES and width >= FEWEST_COLUMNS and _most_seen(hidden) < MOST_SEEN * width
 
 

@@ -7,7 +7,7 @@ resumed with any number of them. With vLLM, the first rank has the servers sampl
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -84,7 +84,8 @@ class Leader(Agent):
     ) -> list[list[Episode]]:
         if self.sampler is not self.engine:
             return super().run(adapter, tasks, rollouts=rollouts, seeds=seeds, advance=advance)
-        shares = [(tasks[at :: self.size], rollouts, seeds and seeds[at :: self.size]) for at in range(self.size)]
+        common = rollouts, self.engine.samples_for_update
+        shares = [(tasks[at :: self.size], seeds and seeds[at :: self.size], *common) for at in range(self.size)]
         found = self._order("sample", adapter, shares)
         advance(len(tasks))
         return [found[at % self.size][at // self.size] for at in range(len(tasks))]
@@ -95,10 +96,9 @@ class Leader(Agent):
         for tokens, group in sorted(((computed_tokens(group), group) for group in groups), key=lambda pair: -pair[0]):
             shares[lightest := loads.index(min(loads))].append(group)
             loads[lightest] += tokens
-        if not any(loads):
-            return None
+        # Even with nothing to learn, as each engine holds memory for the update until it has been asked for.
         losses = self._order("learn", adapter, [(share,) for share in shares])
-        return sum(losses), self._worker.total.to(adapter.weights.device)
+        return (sum(losses), self._worker.total.to(adapter.weights.device)) if any(loads) else None
 
     def _order(self, work: str, adapter: Adapter | None, shares: Sequence[tuple[Any, ...]]) -> list[Any]:
         if adapter is not None:
@@ -140,9 +140,11 @@ class _Worker:
         return results
 
     def _sample(
-        self, adapter: Adapter | None, tasks: Sequence[Task], rollouts: int, seeds: Sequence[int] | None
+        self, adapter: Adapter | None, tasks: Sequence[Task], seeds: Sequence[int] | None, rollouts: int, learns: bool
     ) -> list[list[Episode]]:
-        groups = self.agent.run(adapter, tasks, rollouts=rollouts, seeds=seeds)
+        follows = learns and rank() > 0  # the first rank's engine has been told
+        with self.agent.engine.before_update(self.adapter) if follows else nullcontext():
+            groups = self.agent.run(adapter, tasks, rollouts=rollouts, seeds=seeds)
         for episode in (episode for group in groups for episode in group):
             episode.rank = rank()
         return groups
