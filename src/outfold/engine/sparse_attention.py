@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-FEWEST_COLUMNS, MOST_QUERIES = 256, 16
-MOST_SEEN = 0.45  # of the columns; past it, the dense kernel is faster
+FEWEST_COLUMNS, MOST_QUERIES = 512, 16
+MOST_SEEN = 0.35  # of the columns; past it, the dense kernel is faster
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state")
 
