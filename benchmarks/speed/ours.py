@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 
@@ -32,8 +33,9 @@ class Floor:
         attending = sum(hasattr(layer, "self_attn") for layer in engine.body.layers)
         self.attention = 2 * attending * config.num_attention_heads * config.head_dim
         options = {"dtype": engine.dtype, "device": engine.device}
-        matrix, rows = Matrix(torch.randn(2048, 2048, **options)), torch.randn(2048, 2048, **options)
-        self.rate = 2 * 2048**3 / _fastest(lambda: matrix(rows))
+        rows = torch.randn(2048, 2048, **options)
+        layouts = Matrix(rows), Matrix(rows.bfloat16().to(engine.dtype))  # the second is one that can be halved
+        self.rate = 2 * 2048**3 / min(_fastest(partial(matrix, rows)) for matrix in layouts)
         matrices = [
             (layer.matrix, torch.randn(1, layer.in_features, **options)) for layer in engine.tuning.layers.values()
         ]
