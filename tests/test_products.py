@@ -108,6 +108,18 @@ def test_other_sampling_keeps_nothing_and_after_the_update_frees_the_table(tiny_
     assert table() is None
 
 
+def test_sampling_for_an_update_without_reuse_keeps_no_table_and_frees_no_weights(tiny_model, monkeypatch):
+    engine, rested = reusing(tiny_model), []
+    adapter = random_adapter(engine)
+    monkeypatch.setattr(engine.tuning, "rest", lambda: rested.append(True))
+    with engine.before_update(adapter, reuse=False):
+        sample(engine, adapter)
+    assert (engine.products, rested) == (None, [])
+    assert engine.gradient(adapter, []) is None  # as when no group has an advantage
+    sample(engine, adapter)
+    assert rested == [True]
+
+
 def test_a_pass_that_fails_leaves_no_wrong_product(tiny_model):
     engine = reusing(tiny_model)
     adapter = random_adapter(engine)

@@ -110,10 +110,11 @@ class Engine:
         return self.tuning.new_adapter(seed)
 
     @contextmanager
-    def before_update(self, adapter: Adapter) -> Iterator[None]:
+    def before_update(self, adapter: Adapter, *, reuse: bool = True) -> Iterator[None]:
         """Around sampling that `adapter` will next be trained on, so that the update can reuse its products."""
+        reuse = reuse and self.settings.reuse_gib > 0
         # Only where they outweigh Python's part, and on a CPU: a replayed pass runs nothing that could keep them.
-        if self.shares_prefixes and self.tuning.takes_lanes and self.settings.reuse_gib and not self.recorder:
+        if reuse and self.shares_prefixes and self.tuning.takes_lanes and not self.recorder:
             most_bytes = self.heap.set_aside(self.settings.reuse_gib * 2**30)
             self.products = self.products or Products(self.body, self.dtype, most_bytes)
             self.products.clear(adapter.weights)

@@ -142,8 +142,8 @@ class _Worker:
     def _sample(
         self, adapter: Adapter | None, tasks: Sequence[Task], seeds: Sequence[int] | None, rollouts: int, learns: bool
     ) -> list[list[Episode]]:
-        follows = learns and rank() > 0  # the first rank's engine has been told
-        with self.agent.engine.before_update(self.adapter) if follows else nullcontext():
+        # The first rank's engine has been told. It alone keeps products, or a host's ranks could fill its memory.
+        with self.agent.engine.before_update(self.adapter, reuse=False) if learns and rank() else nullcontext():
             groups = self.agent.run(adapter, tasks, rollouts=rollouts, seeds=seeds)
         for episode in (episode for group in groups for episode in group):
             episode.rank = rank()
