@@ -40,7 +40,8 @@ class Matrix:
         return self._transposed
 
     def forget_transposed(self) -> None:
-        self._transposed = None
+        if not self.halved:  # such a copy is small, and slow to pack again
+            self._transposed = None
 
     def plus(self, up: Tensor, down: Tensor) -> Matrix:
         return Matrix(self.dense().addmm(up, down), self.bias)
