@@ -5,13 +5,14 @@ import weakref
 import psutil
 import pytest
 import torch
-from support.reference import check_against_reference, make_engine, random_adapter, sample
+from support.reference import Steps, check_against_reference, make_engine, random_adapter, sample
 from support.tiny import make_model
 
-from outfold.engine import attention, lora, tree, tree_cache
+from outfold.engine import attention, forest, lora, tree, tree_cache
 from outfold.engine.engine import Engine
 from outfold.engine.matrices import Matrix
 from outfold.engine.products import widths_of
+from outfold.engine.trace import Trace
 from outfold.runs import Run
 
 
@@ -63,7 +64,9 @@ def test_it_equals_the_reference_and_multiplies_nothing_forwards(architecture, t
 
 
 @pytest.mark.parametrize("kept", [0, 1, 40, 100])
-def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, multiplied):
+@pytest.mark.parametrize("call_cost", [10, 3000])  # so rows attend in pieces, or all in one padded block
+def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, call_cost, multiplied, monkeypatch):
+    monkeypatch.setitem(forest.CALL_COST, "cpu", call_cost)
     none = make_engine(tiny_model, device="cpu")
     row_bytes = 4 * sum(widths_of(none.body, none.dtype).values())
     some = make_engine(tiny_model, device="cpu", reuse_gib=(kept + 0.5) * row_bytes / 2**30)
@@ -71,6 +74,17 @@ def test_only_tokens_that_did_not_fit_are_multiplied(tiny_model, kept, multiplie
     for engine in (none, some):
         check_against_reference(tiny_model, engine, 1e-3, 1e-3)
     assert 0 < sum(rows[1]) <= sum(rows[0]) - kept // 2
+
+
+def test_sharp_attention_does_not_overflow_in_a_padded_block(tiny_model):
+    engine = reusing(tiny_model)
+    adapter = random_adapter(engine)
+    for name, weight in adapter.named_weights().items():
+        weight *= 100 if "q_proj" in name else 1
+    groups = [[Trace(list(range(10 * size, 11 * size)))] for size in range(9, 2, -1)]
+    with engine.before_update(adapter):
+        engine.session(adapter, groups, list(range(7))).generate({index: Steps([None]) for index in range(7)})
+    assert_as_without_reuse(tiny_model, engine, adapter, groups)
 
 
 def test_several_sessions_share_the_table(tiny_model, multiplied):
