@@ -30,9 +30,26 @@ from outfold.errors import UserError
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_log_probs_and_gradients_equal_the_reference(architecture, tmp_path):
     name = make_model(tmp_path, architecture)
+    model = AutoModelForCausalLM.from_pretrained(name)
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 10  # norms and biases start all alike, which would hide a mistake
+    model.save_pretrained(name)
     engine = make_engine(name)
     assert engine.shares_prefixes == (architecture not in ("gpt2", "lfm2"))
     check_against_reference(name, engine, 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {"sliding_window": 5}),  # a stray setting, which Llama ignores
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "attention_bias": True}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
+    ],
+)
+def test_other_windows_and_rotations_equal_the_reference(architecture, changes, tmp_path):
+    model = make_model(tmp_path, architecture, **changes)
+    check_against_reference(model, make_engine(model), 1e-3, 1e-3)
 
 
 def test_every_packed_architecture_is_tested():
@@ -60,7 +77,9 @@ def test_episodes_that_diverge_equal_the_reference(architecture, remedy, tmp_pat
     separates, visits, visit = remedy == "rows of their own", [], sparse_attention.SparseAttention.__call__
     monkeypatch.setattr(tree_cache, "FEEDS_BEFORE_SEPARATING", 8)
     monkeypatch.setattr(sparse_attention, "FEWEST_COLUMNS", 10**6 if separates else 0)
-    monkeypatch.setattr(sparse_attention.SparseAttention, "__call__", lambda *given: visits.append(1) or visit(*given))
+    monkeypatch.setattr(
+        sparse_attention.SparseAttention, "__call__", lambda *a, **k: visits.append(1) or visit(*a, **k)
+    )
     monkeypatch.setattr(lora, "LANE_WEIGHTS", 0)  # so that the update reuses what either gave
     model = make_model(tmp_path, architecture)
     engine = make_engine(model, device="cpu", reuse_gib=0.01)
@@ -74,6 +93,14 @@ def test_episodes_that_diverge_equal_the_reference(architecture, remedy, tmp_pat
         trace.ids += [11, 12, 13]
     session.generate({index: Steps([None, None]) for index in range(12)})
     check_traces(model, engine, adapter, [[(trace, 1.0) for trace in group] for group in groups], 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "rollouts", "rows"), [("float32", 16, 1), ("float32", 17, 17), ("bfloat16", 16, 16)])
+def test_episodes_get_rows_of_their_own_where_attention_cannot_be_sparse(tiny_model, dtype, rollouts, rows):
+    engine = make_engine(tiny_model, device="cpu", dtype=dtype)
+    session = engine.session(None, [[Trace([7, 8, 9]) for _ in range(rollouts)]], range(rollouts))
+    session.generate({index: Steps([None] * 70) for index in range(rollouts)})
+    assert len(session.cache.forest.row_nodes) == rows
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])

@@ -25,7 +25,7 @@ from outfold.agents.episode import Solve
 from outfold.agents.rollout import Agent
 from outfold.config import EngineSettings
 from outfold.engine.adapter import SCALE
-from outfold.engine.kernels import avoid_cudnn_attention
+from outfold.engine.loading import avoid_cudnn_attention
 from outfold.engine.memory import keep_freed_memory
 from outfold.engine.trace import record
 

@@ -28,20 +28,22 @@ class BlockAttention:
         self.block, self.is_dense = block, block.padded.size == len(block.unpadded)
         self.padded = torch.as_tensor(block.padded.ravel() - block.nodes.start, device=device)
         self.unpadded = torch.as_tensor(block.unpadded, device=device)
+        self.columns = None if block.columns is None else torch.as_tensor(block.columns, device=device)
         self.distance = torch.as_tensor(block.distance, device=device)
         self.masks: dict[int | None, Tensor | SparseAttention] = {}  # by window
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> list[Tensor]:
-        """The output and, if they are to be kept, the log sums. They and `query` are [nodes, heads, size]."""
+    ) -> Tensor:
+        """`query` and the output are [nodes, heads, size]."""
         heads, key_heads, names = query.shape[1], key.shape[1], kept_as(layer)
         if window not in self.masks:
             self.masks[window] = self._mask(key, heads // key_heads, window)
         mask, query = self.masks[window], self._by_row(query, key_heads)
-        keeps, recaller = (keeper := KEEP.get()) is not None and keeper.wants(names[0]), RECALL.get()
+        keeper, recaller = KEEP.get(), RECALL.get()
+        keeps = keeper is not None and keeper.wants(names[0])
         if isinstance(mask, SparseAttention):
-            found = mask(query, key, value, scale)[: 1 + keeps]
+            found = mask(query, key, value, scale, with_log_sums=keeps)
         elif keeps:
             found = _with_log_sums(query, key, value, mask, scale)
         elif recaller and self.is_dense and recaller.has(names[0], self.block.nodes):  # a spare slot has no kept sum
@@ -49,7 +51,11 @@ class BlockAttention:
             found = (_Recalled.apply(query, key, value, mask, scale, *(self._by_row(k, key_heads) for k in kept)),)
         else:
             found = (_softmax_attention(query, key, value, mask, scale),)
-        return [self._by_node(states) for states in found]
+        by_node = [self._by_node(states) for states in found]
+        if keeper and keeps:
+            for name, states in zip(names, by_node, strict=True):
+                keeper.keep(name, states.flatten(1), self.block.nodes.start)
+        return by_node[0]
 
     def _mask(self, key: Tensor, shared: int, window: int | None) -> Tensor | SparseAttention:
         hidden = self.distance < 0 if window is None else (self.distance < 0) | (self.distance >= window)

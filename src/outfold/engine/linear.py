@@ -24,7 +24,7 @@ class _AdaptedProduct(torch.autograd.Function):
         context.save_for_backward(inputs, narrow, down, up)
 
         def multiply(rows: Tensor | slice) -> Tensor:
-            return layer.matrix(inputs[rows]).addmm_(narrow[rows], up.T)
+            return layer.matrix(inputs[rows]).addmm_(narrow[rows], up)
 
         return recaller.product(layer, multiply) if (recaller := RECALL.get()) else multiply(slice(None))
 
@@ -32,13 +32,13 @@ class _AdaptedProduct(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         inputs, narrow, down, up = context.saved_tensors
         gradient = gradient.contiguous()
-        back = gradient @ up
+        back = gradient @ up.T
         passed = context.matrix.transposed(gradient).addmm_(back, down) if context.needs_input_grad[0] else None
-        return passed, back.T @ inputs, (narrow.T @ gradient).T, None
+        return passed, back.T @ inputs, narrow.T @ gradient, None
 
 
 class LoraLinear(nn.Module):
-    """y = W x + B A x, where `lora` holds the A and B of whichever adapter is in use, or `merged` holds W + B A."""
+    """y = W x + B A x, where `lora` holds A and B's transpose for the adapter in use, or `merged` holds W + B A."""
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class LoraLinear(nn.Module):
         down, up = self.lora
         if torch.is_grad_enabled():
             return _AdaptedProduct.apply(inputs, down, up, self)
-        return self.matrix(inputs).addmm_(functional.linear(inputs, down), up.T)
+        return self.matrix(inputs).addmm_(functional.linear(inputs, down), up)
 
 
 def wrap_linear_layers(model: Any, body: nn.Module) -> dict[str, LoraLinear]:

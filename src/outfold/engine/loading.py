@@ -11,7 +11,6 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from outfold.config import EngineSettings
 from outfold.engine import tree
-from outfold.engine.kernels import avoid_cudnn_attention, fuse_norms
 from outfold.engine.memory import keep_freed_memory
 from outfold.engine.peft_files import TEXT_MODEL_INSIDE
 from outfold.errors import UserError
@@ -77,6 +76,11 @@ def load_architecture(name: str) -> Any:
     return config
 
 
+def avoid_cudnn_attention() -> None:
+    """It builds a plan for every new shape, and hardly two of our passes have the same."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
     """A frozen causal language model on its device, and its tokenizer."""
     device = choose_device(settings)
@@ -93,8 +97,6 @@ def load_model(name: str, settings: EngineSettings) -> tuple[Any, Any]:
         keep_freed_memory()
     else:
         avoid_cudnn_attention()
-        if packs:
-            fuse_norms(model.base_model)
     return model.to(device).eval().requires_grad_(False), load(AutoTokenizer.from_pretrained, name)
 
 

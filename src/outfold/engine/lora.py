@@ -56,7 +56,7 @@ class LoraTuning:
         merged = []
         for layer, down, up in zip(self.layers.values(), weights[::2], weights[1::2], strict=True):
             self.heap.tidy()  # this copy of the model is made outside any pass
-            merged.append(layer.matrix.plus(up, down))
+            merged.append(layer.matrix.plus(up.T, down))
         return partial(self._use, merged=merged)
 
     def for_training(self, adapter: Adapter) -> list[Tensor]:
@@ -75,15 +75,13 @@ class LoraTuning:
         return torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
 
     def flat_gradient(self, _adapter: Adapter, parts: list[Tensor]) -> Tensor:
-        for up in parts[1::2]:
-            up *= SCALE
+        parts[1::2] = [up.T * SCALE for up in parts[1::2]]
         return torch.cat([part.flatten() for part in parts])
 
     def _working_copy(self, adapter: Adapter) -> list[Tensor]:
-        """A and B in the model's precision, with LoRA's scale folded into B."""
+        """A and B in the model's precision. B takes in LoRA's scale, and is transposed, which multiplies faster."""
         weights = adapter.split(adapter.weights.to(self.dtype, copy=True))
-        for up in weights[1::2]:
-            up *= SCALE
+        weights[1::2] = [up.T.contiguous() * SCALE for up in weights[1::2]]
         return [weight.detach() for weight in weights]
 
     def _use(self, weights: list[Tensor] | None = None, merged: list[Matrix] | None = None) -> None:

@@ -22,9 +22,12 @@ class Keeper:
     def wants(self, key: Hashable) -> bool:
         return key in self.columns
 
-    def keep(self, key: Hashable, outputs: Tensor) -> None:
-        fitting = outputs if len(outputs) == self.count else outputs[: self.count]
-        self.columns[key].narrow(0, self.first, self.count).copy_(fitting)
+    def keep(self, key: Hashable, outputs: Tensor, start: int = 0) -> None:
+        """`start` is the place in the pass of the first of these outputs."""
+        if (count := min(len(outputs), self.count - start)) > 0:
+            self.columns[key].narrow(0, self.first + start, count).copy_(
+                outputs if count == len(outputs) else outputs[:count]
+            )
 
 
 class Recaller:

@@ -12,14 +12,18 @@ MOST_SEEN = 0.35  # of the columns; past it, the dense kernel is faster
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state")
 
 
+def takes(dtype: torch.dtype, queries: int) -> bool:
+    return dtype == torch.float32 and queries <= MOST_QUERIES
+
+
 def suits(hidden: Tensor, key: Tensor) -> bool:
     """`hidden` is [rows, queries, columns]. The kernels are for a CPU and float32, and we use them for no gradient."""
     _, queries, width = hidden.shape
-    if not key.is_cpu or key.dtype != torch.float32 or torch.is_grad_enabled():
+    if not key.is_cpu or not takes(key.dtype, queries) or torch.is_grad_enabled():
         return False
     if key.stride(2) != key.shape[3] or key.stride(0) != key.shape[1] * key.stride(1):  # not as the cache has them
         return False
-    return queries <= MOST_QUERIES and width >= FEWEST_COLUMNS and _most_seen(hidden) < MOST_SEEN * width
+    return width >= FEWEST_COLUMNS and _most_seen(hidden) < MOST_SEEN * width
 
 
 def _most_seen(hidden: Tensor) -> int:
@@ -51,11 +55,15 @@ class SparseAttention:
             check_invariants=False,
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The output, and the logarithm of each softmax's denominator."""
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, with_log_sums: bool
+    ) -> tuple[Tensor, ...]:
+        """The output and, if asked for, the logarithm of each softmax's denominator."""
         scores = torch.sparse.sampled_addmm(self.mask, query.flatten(0, 2), _flat(key).T, alpha=scale).values()
         scores = scores.view_as(self.seen)
         weights = scores.softmax(1)
         output = functional.embedding_bag(self.seen, _flat(value), mode="sum", per_sample_weights=weights)
+        if not with_log_sums:
+            return (output.view(query.shape),)
         log_sums = scores.amax(1) - weights.amax(1).log()
         return output.view(query.shape), log_sums.view(*query.shape[:3], 1)

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from outfold.engine import recurrent
-from outfold.engine.attention import BlockAttention, kept_as
+from outfold.engine import lean, recurrent
+from outfold.engine.attention import BlockAttention
 from outfold.engine.forest import Block, Chunk
-from outfold.engine.reuse import KEEP
 
 ATTENTION = "outfold_tree"
 # Their tokens meet only in attention and in the layers that `recurrent` runs. Each is tested against the reference.
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "smollm3", "gemma3_text"})
 
-# Given a layer and its new keys and values [nodes, heads, size], gives those of a block [rows, heads, width, size].
-KeyValueSource = Callable[[int, Tensor, Tensor], Callable[[int, Block], tuple[Tensor, Tensor]]]
+# Given a layer and its new keys and values [nodes, heads, size], gives each block's [rows, heads, width, size].
+KeyValueSource = Callable[[int, Tensor, Tensor], Iterable[Iterable[Tensor]]]
 # Given a recurrent layer and its input [1, nodes, size], gives its output.
 Recurrence = Callable[[Any, Tensor], Tensor]
 
@@ -40,6 +39,8 @@ def prepare(body: Any) -> None:
         current = _PASS.get()
         return output.new_zeros(1, current.nodes.shape[1], output.shape[2]).index_copy(1, current.wanted, output)
 
+    lean.replace_attention(body, lambda *given: _PASS.get().attend(*given))
+    lean.replace_norms(body)
     for mixer in recurrent.mixers(body):
         recurrent.close_gates_on_padding(mixer)
         mixer.forward = partial(mix, mixer)
@@ -52,11 +53,10 @@ class Pass:
     """One forward pass over a chunk, which gives the final states of the `wanted` nodes."""
 
     def __init__(self, chunk: Chunk, blocks: Iterable[Block], wanted: np.ndarray, device: torch.device) -> None:
-        self.blocks, self.device, self.wanted = list(blocks), device, torch.as_tensor(wanted, device=device)
+        self.device, self.wanted = device, torch.as_tensor(wanted, device=device)
         self.nodes = self.tensor([chunk.tokens, chunk.positions, chunk.rows, chunk.columns])
         self.copies = self.tensor(chunk.copies)
-        self.columns = [None if block.columns is None else self.tensor(block.columns) for block in self.blocks]
-        self.attentions = [BlockAttention(block, device) for block in self.blocks]
+        self.attentions = [BlockAttention(block, device) for block in blocks]
 
     def tensor(self, indexes: Any) -> Tensor:
         return torch.as_tensor(np.asarray(indexes), device=self.device)
@@ -73,25 +73,23 @@ class Pass:
         return hidden[0].index_select(0, self.wanted)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        read = self.source(layer, key, value)
+        """It takes and gives [nodes, heads, size]."""
         # One split, since the gradient of each separate slice would be as large as the whole.
-        parts = query.split([len(block.unpadded) for block in self.blocks])
+        parts = query.split([len(attention.unpadded) for attention in self.attentions])
         found = [
-            attention(layer, part, *read(index, attention.block), scale, window)
-            for index, (attention, part) in enumerate(zip(self.attentions, parts, strict=True))
+            attention(layer, part, keys, values, scale, window)
+            for attention, part, (keys, values) in zip(
+                self.attentions, parts, self.source(layer, key, value), strict=True
+            )
         ]
-        output, *log_sums = (torch.cat(some) if len(some) > 1 else some[0] for some in zip(*found, strict=True))
-        if log_sums and (keeper := KEEP.get()):
-            for name, states in zip(kept_as(layer), (output, *log_sums), strict=True):
-                keeper.keep(name, states.flatten(1))
-        return output[None]
+        return torch.cat(found) if len(found) > 1 else found[0]
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    return _PASS.get().attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window")), None
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return _PASS.get().attend(module.layer_idx, query, key, value, scaling, options.get("sliding_window"))[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

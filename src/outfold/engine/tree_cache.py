@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine import sparse_attention
+from outfold.engine.attention import BlockAttention
+from outfold.engine.forest import Chunk, Forest
 from outfold.engine.graphs import Recorder, Recording
 from outfold.engine.lanes import in_lanes
 from outfold.engine.memory import Heap
@@ -54,11 +56,12 @@ class TreeCache:
         self.takes_drafts = self.states is None  # a recurrent state cannot be rewound
         self.capacity, self.single_steps, self.recorded_rows, self.feeds = 0, 0, 0, 0
         self.recorder, self.replays = recorder, recorder is not None
-        # On a GPU, memory is dearer than the masked columns. In float32, sparse attention skips them.
-        self.separates = recorder is None and body.dtype != torch.float32
+        # On a GPU, memory is dearer than the masked columns. Sparse attention skips them where it applies.
+        self.separates = recorder is None and not sparse_attention.takes(body.dtype, self.group_size)
         self.recording: Recording | None = None
         self.products, self.product_rows = products, list[int]()
 
+    @torch.inference_mode()
     def feed(self, sequences: Sequence[tuple[int, list[int]]], keep: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
         """Compute what is new in each sequence. Returns hidden states, and which belong to its last `keep` tokens."""
         self.feeds += 1
@@ -101,7 +104,7 @@ class TreeCache:
         layers = len(self.body.layers)
         stored = [Semaphore(layers), *(Semaphore(0) for _ in bounds)]
 
-        @torch.no_grad()
+        @torch.inference_mode()  # each lane has a mode of its own
         def run(at: int) -> Tensor:
             start, end = bounds[at]
             try:
@@ -142,7 +145,7 @@ class TreeCache:
         """`before` and `after` are called around each layer's write."""
         rows, columns = forward.nodes[2:]
 
-        def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
+        def source(layer: int, key: Tensor, value: Tensor) -> Iterator[Tensor]:
             before()
             if layer not in self.layers:
                 self.layers[layer] = self._new_store(key[0])
@@ -152,13 +155,7 @@ class TreeCache:
                 _, to_row, to_column, from_row, from_column = forward.copies.T
                 store[:, to_row, :, to_column] = store[:, from_row, :, from_column]
             after()
-
-            def read(index: int, block: Block) -> tuple[Tensor, Tensor]:
-                both, seen = store[:, block.rows, :, : block.width], forward.columns[index]
-                both = both if seen is None else both.index_select(3, seen)
-                return both[0], both[1]
-
-            return read
+            return (_seen_by(attention, store) for attention in forward.attentions)
 
         def recur(mixer: Any, hidden: Tensor) -> Tensor:
             assert scan and self.states
@@ -172,6 +169,11 @@ class TreeCache:
     def _new_store(self, key: Tensor) -> Tensor:
         """For keys like this one, at the present capacity."""
         return key.new_zeros(2, len(self.forest.row_nodes), key.shape[0], self.capacity, key.shape[1])
+
+
+def _seen_by(attention: BlockAttention, store: Tensor) -> Tensor:
+    both = store[:, attention.block.rows, :, : attention.block.width]
+    return both if attention.columns is None else both.index_select(3, attention.columns)
 
 
 def _between(paths: Mapping[int, list[int]], start: int, end: int) -> dict[int, list[int]]:

@@ -1,6 +1,6 @@
 """The forward passes of an update over a prefix tree, with gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outfold.engine.forest import Block, Chunk, Forest
+from outfold.engine.forest import Chunk, Forest
 from outfold.engine.products import Products
 from outfold.engine.recurrent import Scan, States
 from outfold.engine.trace import Trace
@@ -69,23 +69,25 @@ def _run_whole(
     of_all_nodes: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> Tensor:
     """A pass with no cache. Given a layer and the chunk's keys and values, `of_all_nodes` gives the forest's."""
-    forward = Pass(chunk, forest.blocks(chunk, device.type), wanted, device)
+    blocks = list(forest.blocks(chunk, device.type))
+    forward = Pass(chunk, blocks, wanted, device)
     table = np.zeros((len(forest.row_nodes), forest.width), np.int64)
     for row, held in enumerate(forest.row_nodes):
         table[row, : len(held)] = held
-    nodes = [table[block.rows, : block.width] for block in forward.blocks]
-    gathered = [
-        forward.tensor((some if block.columns is None else some[:, block.columns]).ravel())
-        for some, block in zip(nodes, forward.blocks, strict=True)
+    nodes = [
+        table[block.rows, : block.width][:, slice(None) if block.columns is None else block.columns] for block in blocks
     ]
+    gathered = forward.tensor(np.concatenate(nodes, axis=None))
 
-    def source(layer: int, key: Tensor, value: Tensor) -> Callable[[int, Block], tuple[Tensor, Tensor]]:
-        key, value = of_all_nodes(layer, key, value)
+    def gather(states: Tensor) -> Iterator[Tensor]:
+        """For all blocks at once, since each one's own gradient would be as large as the forest's."""
+        for part, some in zip(
+            states.index_select(0, gathered).split([some.size for some in nodes]), nodes, strict=True
+        ):
+            yield part.unflatten(0, some.shape).transpose(1, 2)
 
-        def gather(states: Tensor, index: int, block: Block) -> Tensor:
-            return states.index_select(0, gathered[index]).unflatten(0, (len(block.padded), -1)).transpose(1, 2)
-
-        return lambda index, block: (gather(key, index, block), gather(value, index, block))
+    def source(layer: int, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*map(gather, of_all_nodes(layer, key, value)), strict=True)
 
     scan = cache(lambda: Scan.along(dict(enumerate(paths)), len(chunk.tokens), device))
 
