@@ -18,11 +18,12 @@ if __name__ == "__main__":
     parser.add_argument("--groups", type=int, default=8, help="questions in a step")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--reuse-gib", type=float, default=7, help="our engine.reuse_gib; the default is timed too")
+    parser.add_argument("--interleave", action="store_true", help="for a busy host; it holds both sides in memory")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     folder = Path("runs", "bench", f"{derive_seed(options.model, options.corpus):x}")
     inputs = options.model, options.corpus, options.questions
     job = Job(str(folder), *inputs, options.groups, reuse_gib=options.reuse_gib)
     job.prepare()
-    result = compare(job, options.repeats)
+    result = compare(job, options.repeats, interleave=options.interleave)
     print(json.dumps(result) if options.json else summary(result))

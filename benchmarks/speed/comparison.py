@@ -12,10 +12,12 @@ from statistics import fmean, median
 from outfold.cli.summaries import table
 from outfold.config import EngineSettings
 
+from .turns import by_turns
 from .work import cached
 
 KEYS = ("step", "step_all_live", "step_low_sharing", "rollout", "eval")
-WORKLOADS = [name for name in KEYS if name != "rollout"]  # that is the first half of `step`
+# `rollout` is the first half of `step`. `eval` goes first, as it would free the table that the steps reuse.
+WORKLOADS = ["eval", "step", "step_all_live", "step_low_sharing"]
 DEFAULT = "ours_in_default_memory"
 
 
@@ -35,18 +37,22 @@ def _apart(*call):
         return pool.submit(_call, *call).result()
 
 
-def compare(job, repeats, workloads=WORKLOADS):
+def compare(job, repeats, workloads=WORKLOADS, interleave=False):
+    """If the sides `interleave`, both are in memory at once, and ours is timed only as `job` has it."""
     saved = Path(job.folder) / f"sweep-{job.dtype}-{job.groups}.json"
     swept = cached(saved, lambda: _apart("peer", "sweep", job, workloads)[0])
     fastest = {name: min(tried, key=tried.get) for name, tried in swept.items()}
     by_default, runs = replace(job, reuse_gib=EngineSettings().reuse_gib), defaultdict(list)
     for repeat in range(repeats):
-        runs["ours"].append(_apart("ours", "measure", job, workloads, repeat))
-        runs["peer"].append(_apart("peer", "measure", job, workloads, repeat, fastest))
-        if job != by_default:
+        calls = ("ours", "measure", job, workloads, repeat), ("peer", "measure", job, workloads, repeat, fastest)
+        ours, peer = by_turns(*((_call, *call) for call in calls)) if interleave else (_apart(*call) for call in calls)
+        runs["ours"].append(ours)
+        runs["peer"].append(peer)
+        if job != by_default and not interleave:
             runs[DEFAULT].append(_apart("ours", "measure", by_default, workloads, repeat))
     sides = {side: _medians([result for result, _ in found]) for side, found in runs.items()}
-    each, each_by_default = (_ratios(runs.get(side, runs["ours"]), runs["peer"]) for side in ("ours", DEFAULT))
+    each = _ratios(runs["ours"], runs["peer"])
+    each_by_default = _ratios(runs[DEFAULT], runs["peer"]) if DEFAULT in runs else each if job == by_default else {}
     return {
         "ratios": {name: median(ratios) for name, ratios in each.items()},
         "each_repeat": each,
@@ -73,6 +79,7 @@ def _medians(results):
 def summary(result):
     timings = ["Ours, s", "Peer, s", "Ratio", "Range", "In default memory", "Floor/ours"]
     rows = [["", *timings, "Live", "Tokens (sampled), ours", "peer"]]
+    by_default = result["ratios_in_default_memory"]
     for name, ours in result["ours"].items():
         peer, ratios = result["peer"][name], result["each_repeat"][name]
         rows.append(
@@ -81,7 +88,7 @@ def summary(result):
                 *(f"{side['seconds']:.1f}" for side in (ours, peer)),
                 f"{result['ratios'][name]:.2f}",
                 f"{min(ratios):.2f}-{max(ratios):.2f}",
-                f"{result['ratios_in_default_memory'][name]:.2f}",
+                f"{by_default[name]:.2f}" if by_default else "",
                 f"{ours['floor'] / ours['seconds']:.0%}",
                 f"{ours['live']:.0%}" if "live" in ours else "",
                 *(f"{side['tokens']:.0f} ({side['sampled']:.0f})" for side in (ours, peer)),

@@ -1,6 +1,5 @@
 """The workloads on outfold's engine, with the least time that the machine could do each in."""
 
-import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -14,12 +13,7 @@ from outfold.engine.tree_cache import LANE_TOKENS
 from outfold.training import rewards
 
 from . import work
-
-
-def clock():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+from .turns import clock, start_together
 
 
 class Floor:
@@ -109,9 +103,11 @@ def measure(job, workloads, repeat):
         step = {workload: {"seconds": seconds, "floor": least} | work.counts(groups, scores)}
         return step | ({"rollout": sampled | work.counts(groups)} if workload == "step" else {})
 
-    for workload in sorted(workloads, key=lambda name: name != "eval"):  # it would otherwise free the steps' table
+    for workload in workloads:
         play("step_all_live", job.draw("step", -1)[:1])  # first calls pack weights and compile kernels
         if engine.products and workload != "eval":
             engine.products.table.zero_()  # as for the peer, memory is first touched untimed
+        if workload != "step_all_live":  # the peer's `step` serves for it
+            start_together()
         results |= play(workload, job.draw(workload, repeat))
     return results

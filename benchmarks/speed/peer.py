@@ -30,7 +30,7 @@ from outfold.engine.memory import keep_freed_memory
 from outfold.engine.trace import record
 
 from . import work
-from .ours import clock
+from .turns import clock, start_together
 
 MICRO_BATCHES = {"cpu": (1, 2, 5, 10), "cuda": (2, 5, 10, 20)}
 # Ways to sample: by `generate`, or by continuous batching with these settings.
@@ -217,11 +217,13 @@ def measure(job, workloads, repeat, fastest):
         questions = job.draw(workload, repeat)
         peer.restore(workload)
         if workload == "eval":
+            start_together(turns=2)
             groups, seconds = peer.rollouts(workload, questions)
             results[workload] = {"seconds": seconds} | work.counts(groups)
         elif workload == "step_all_live" and "step" in results:
             results[workload] = results["step"] | {"live": 1.0}  # TRL does the same work whatever the rewards
         else:
+            start_together(turns=10 if workload == "step" else 2)
             sample = partial(peer.rollouts, workload, questions, fastest[workload])
             seconds, made = peer.step(workload, questions, int(fastest["micro_batch"]), sample)
             results[workload] = {"seconds": seconds} | work.counts(made["groups"], made["scores"])
