@@ -17,7 +17,7 @@ if __name__ == "__main__":
     parser.add_argument("--questions", default="examples/handbook-questions.jsonl")
     parser.add_argument("--groups", type=int, default=8, help="questions in a step")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--reuse-gib", type=float, default=7, help="our engine.reuse_gib; the default is timed too")
+    parser.add_argument("--reuse-gib", type=float, default=6, help="our engine.reuse_gib; the default is timed too")
     parser.add_argument("--interleave", action="store_true", help="for a busy host; it holds both sides in memory")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

@@ -13,10 +13,11 @@ LLAMA_LIKE = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3
 
 
 def replace_attention(body: Any, attend: Attend) -> None:
-    """For the rotary embedding, whose gradient otherwise fills and adds a tensor for each half of a head."""
+    """Only so that we can rotate: transformers' way fills and adds a gradient for each half of a head."""
     if body.config.model_type not in LLAMA_LIKE:
         return
     body.rotary_emb.register_forward_hook(_sign_sines)
+    # Mistral's layers have no window of their own, and Llama ignores one in its configuration.
     everywhere = body.config.sliding_window if body.config.model_type == "mistral" else None
     for part in (layer.self_attn for layer in body.layers):
         part.forward = partial(_attention, part, attend, getattr(part, "sliding_window", everywhere))
@@ -51,7 +52,7 @@ def replace_norms(body: Any) -> None:
 
 
 class _Norm(nn.RMSNorm):
-    """PyTorch's norm is one kernel on a GPU, but on a CPU its gradient is a dozen."""
+    """PyTorch's norm is one kernel on a GPU, but on a CPU its gradient takes many."""
 
     eps: float
 
@@ -68,7 +69,7 @@ def _scaled(states: Tensor, scales: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Normed(torch.autograd.Function):
-    """Its gradient takes in that the scales are the states' inverse root mean squares."""
+    """The scales must be the states' inverse root mean squares, as the gradient allows for that."""
 
     @staticmethod
     def forward(context: Any, states: Tensor, scales: Tensor, weight: Tensor) -> Tensor:

@@ -25,9 +25,8 @@ class Keeper:
     def keep(self, key: Hashable, outputs: Tensor, start: int = 0) -> None:
         """`start` is the place in the pass of the first of these outputs."""
         if (count := min(len(outputs), self.count - start)) > 0:
-            self.columns[key].narrow(0, self.first + start, count).copy_(
-                outputs if count == len(outputs) else outputs[:count]
-            )
+            fitting = outputs if count == len(outputs) else outputs[:count]
+            self.columns[key].narrow(0, self.first + start, count).copy_(fitting)
 
 
 class Recaller:

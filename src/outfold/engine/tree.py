@@ -76,12 +76,8 @@ class Pass:
         """It takes and gives [nodes, heads, size]."""
         # One split, since the gradient of each separate slice would be as large as the whole.
         parts = query.split([len(attention.unpadded) for attention in self.attentions])
-        found = [
-            attention(layer, part, keys, values, scale, window)
-            for attention, part, (keys, values) in zip(
-                self.attentions, parts, self.source(layer, key, value), strict=True
-            )
-        ]
+        blocks = zip(self.attentions, parts, self.source(layer, key, value), strict=True)
+        found = [attention(layer, part, keys, values, scale, window) for attention, part, (keys, values) in blocks]
         return torch.cat(found) if len(found) > 1 else found[0]
 
 

@@ -81,10 +81,8 @@ def _run_whole(
 
     def gather(states: Tensor) -> Iterator[Tensor]:
         """For all blocks at once, since each one's own gradient would be as large as the forest's."""
-        for part, some in zip(
-            states.index_select(0, gathered).split([some.size for some in nodes]), nodes, strict=True
-        ):
-            yield part.unflatten(0, some.shape).transpose(1, 2)
+        parts = states.index_select(0, gathered).split([some.size for some in nodes])
+        return (part.unflatten(0, some.shape).transpose(1, 2) for part, some in zip(parts, nodes, strict=True))
 
     def source(layer: int, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return zip(*map(gather, of_all_nodes(layer, key, value)), strict=True)
