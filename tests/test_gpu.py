@@ -8,8 +8,9 @@ import torch
 from support.reference import Steps, make_engine, random_adapter, reference_log_probs, reference_model
 from support.tiny import make_model
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import AutoModelForCausalLM
 
-from outfold.engine import graphs, tree, tree_cache
+from outfold.engine import graphs, lean, tree, tree_cache
 from outfold.engine.trace import Trace
 
 
@@ -56,6 +57,18 @@ def test_recorded_passes_equal_the_reference(architecture, tmp_path, monkeypatch
             assert [pick.logprob for pick in trace.picks] == pytest.approx(expected, abs=1e-3)
     assert len(played) > 50
     assert 2 < len(set(played)) < 15
+
+
+@pytest.mark.parametrize("architecture", sorted(tree.ARCHITECTURES))
+def test_fused_norms_change_no_output(architecture, tmp_path):
+    model, ids = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, architecture)), torch.tensor([[7, 8, 9]])
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 10  # norms start with equal weights, which would hide a mistake
+    expected, names = model(ids).logits, list(model.state_dict())
+    lean.replace_norms(model.base_model)
+    assert torch.allclose(model(ids).logits, expected, atol=1e-4)
+    assert list(model.state_dict()) == names
+    assert isinstance(model.base_model.norm, torch.nn.RMSNorm) == (architecture not in ("gemma3_text", "qwen3_5_text"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -52,7 +52,8 @@ def compare(job, repeats, workloads=WORKLOADS, interleave=False):
             runs[DEFAULT].append(_apart("ours", "measure", by_default, workloads, repeat))
     sides = {side: _medians([result for result, _ in found]) for side, found in runs.items()}
     each = _ratios(runs["ours"], runs["peer"])
-    each_by_default = _ratios(runs[DEFAULT], runs["peer"]) if DEFAULT in runs else each if job == by_default else {}
+    default_runs = runs.get("ours" if job == by_default else DEFAULT)
+    each_by_default = _ratios(default_runs, runs["peer"]) if default_runs else {}
     return {
         "ratios": {name: median(ratios) for name, ratios in each.items()},
         "each_repeat": each,
