@@ -187,8 +187,18 @@ def engine(tiny_model):
     return Engine(tiny_model, EngineSettings(dtype="float32"))
 
 
-def guided(engine, *passages, turns=3):
-    return Agent(engine, Always(*passages), AgentSettings(decoding="guided", turns=turns), ProposerSettings())
+def guided(engine, *passages, **settings):
+    return Agent(engine, Always(*passages), AgentSettings(decoding="guided", **settings), ProposerSettings())
+
+
+@pytest.mark.parametrize(("turn_tokens", "longest"), [(1, 1), (5, 5), (512, 48)])
+def test_a_guided_line_keeps_to_the_turn_s_limit_unless_it_is_taught(engine, turn_tokens, longest):
+    agent = guided(engine, FERRY, turn_tokens=turn_tokens)
+    (proposals,) = agent.run(None, [Propose(FERRY, 1)], rollouts=3, seeds=[0])
+    assert all(episode.question for episode in proposals)
+    assert max(sum(pick.choice.prose for pick in episode.trace.picks) for episode in proposals) == longest
+    example = Action(answer="Kittiwake", question="Which ferry carries the mail?")
+    assert agent.demonstrate(Propose(FERRY, 1), [example], agent.retriever).question == example.question
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,7 @@ def test_a_real_model_trains_on_a_mixed_folder(command, tmp_path):
     )
     changes = [
         "rounds=1",
+        "agent.turn_tokens=12",
         "warm.updates=1",
         "warm.batch=2",
         "proposer.batch=2",

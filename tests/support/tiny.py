@@ -59,6 +59,7 @@ SETTINGS = {
     "agent.decoding": "guided",
     "agent.top_k": 1,
     "agent.turns": 2,
+    "agent.turn_tokens": 6,  # a random model writes to the limit
     "warm.updates": 2,
     "warm.batch": 2,
     "proposer.updates": 1,
@@ -138,10 +139,9 @@ def make_multimodal_qwen(folder, **changes):
 
 
 def make_corpus(path):
-    """Sixteen one-word documents, with ids that are easy to mishandle."""
-    rows = [{"id": f"a/b:{number}", "title": "the", "text": "the" if number % 2 else "and"} for number in range(16)]
-    for number, row in enumerate(rows):
-        row["title"] = "abcdefghijklmnop"[number].upper()
+    """Sixteen one-word documents, with ids that are easy to mishandle. "yes" can be guessed without finding it."""
+    titled = zip("ABCDEFGHIJKLMNOP", ["and", "the", "yes", "the"] * 4, strict=True)
+    rows = [{"id": f"a/b:{number}", "title": title, "text": text} for number, (title, text) in enumerate(titled)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 

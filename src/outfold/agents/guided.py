@@ -12,7 +12,7 @@ from outfold.agents.chat import Chat, Quotable
 from outfold.agents.episode import Action, Episode, Propose, Solve
 from outfold.engine.trace import Choice
 
-QUERY_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 48, 48, 24
+LINE_TOKENS, ANSWER_TOKENS = 48, 24  # a line is a query or a question
 TAG_TOKENS = 32  # ample for the tags of one turn
 
 type Grammar[Value] = Generator[Choice, int, Value]
@@ -31,9 +31,10 @@ SEARCHING, PROPOSING, PLAIN = Temperatures(2.0, 1.0), Temperatures(1.0, 0.5), Te
 class GuidedTurn:
     exhausted = False
 
-    def __init__(self, chat: Chat, episode: Episode, *, may_search: bool, taught: bool = False) -> None:
-        """A `taught` turn is written from an example, at temperature 1."""
+    def __init__(self, chat: Chat, episode: Episode, limit: int, *, may_search: bool, taught: bool = False) -> None:
+        """`limit` caps a query or question. A `taught` turn is written from an example, at temperature 1."""
         self.chat, self.episode, self.taught = chat, episode, taught
+        self._line_tokens = LINE_TOKENS if taught else min(limit, LINE_TOKENS)
         self.action, self.done = Action(), False
         self._expected: list[int] = []
         self._grammar = self._turn(may_search)
@@ -89,8 +90,8 @@ class GuidedTurn:
             asked = self.chat.text(f" {task.question}") if isinstance(task, Solve) else ()
             shown = frozenset(asked).union(*(text.ids for text in self.episode.texts + self.episode.titles))
             if not searches and asked:
-                self._expected = [*asked[:QUERY_TOKENS], self.chat.markup("</search>")[0]]
-            return Action(query=(yield from self._line(Choice(shown), "</search>", QUERY_TOKENS)))
+                self._expected = [*asked[: self._line_tokens], self.chat.markup("</search>")[0]]
+            return Action(query=(yield from self._line(Choice(shown), "</search>")))
         heat = PROPOSING if isinstance(task, Propose) else PLAIN if task.reading else SEARCHING
         heat = PLAIN if self.taught else heat
         answer = yield from self._quote(heat)
@@ -98,7 +99,7 @@ class GuidedTurn:
             return Action(answer=answer)
         yield from self._one_of(["<question>"])
         any_words = Choice(frozenset(), prose=True, temperature=heat.rest)
-        return Action(answer=answer, question=(yield from self._line(any_words, "</question>", QUESTION_TOKENS)))
+        return Action(answer=answer, question=(yield from self._line(any_words, "</question>")))
 
     def _one_of(self, options: list[str], skip: int = 0) -> Grammar[str]:
         spelled = {self.chat.markup(option)[skip:]: option for option in options}
@@ -107,14 +108,14 @@ class GuidedTurn:
             chosen += ((yield Choice(frozenset(ids[len(chosen)] for ids in spelled if ids[: len(chosen)] == chosen))),)
         return spelled[chosen]
 
-    def _line(self, content: Choice, closing: str, limit: int) -> Grammar[str]:
+    def _line(self, content: Choice, closing: str) -> Grammar[str]:
         close = frozenset(self.chat.markup(closing)[:1])
         opening, going_on = content._replace(ids=content.ids - close), content._replace(ids=content.ids | close)
         written: list[int] = []
-        while (
-            token := (yield Choice(close) if len(written) == limit else going_on if written else opening)
-        ) not in close:
+        choice = opening
+        while (token := (yield choice)) not in close:
             written.append(token)
+            choice = going_on if len(written) < self._line_tokens else Choice(close)
         yield from self._one_of([closing], skip=1)
         return self.chat.decode(written).strip()
 

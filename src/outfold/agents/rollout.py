@@ -118,8 +118,8 @@ class Agent:
     def _turn(self, episode: Episode, taught: bool) -> Turn:
         if not self.guided:
             return FreeTurn(self.chat, episode, self.settings.turn_tokens)
-        may_search = self._has_turn_left(episode, 1) and self._room_for_results(episode) > guided.QUERY_TOKENS + 64
-        return GuidedTurn(self.chat, episode, may_search=may_search, taught=taught)
+        may_search = self._has_turn_left(episode, 1) and self._room_for_results(episode) > guided.LINE_TOKENS + 64
+        return GuidedTurn(self.chat, episode, self.settings.turn_tokens, may_search=may_search, taught=taught)
 
     def _has_turn_left(self, episode: Episode, after: int = 0) -> bool:
         reads_only = isinstance(episode.task, Solve) and episode.task.reading
@@ -165,7 +165,7 @@ class Agent:
     def _room_for_results(self, episode: Episode) -> int:
         """Tokens left for passages, once the turn's frame and a final answer are set aside."""
         frame = len(self.chat.after_reply) + len(self._closing(episode.task, after_passages=True)) + guided.TAG_TOKENS
-        return episode.room - frame - guided.ANSWER_TOKENS - guided.QUESTION_TOKENS * isinstance(episode.task, Propose)
+        return episode.room - frame - guided.ANSWER_TOKENS - guided.LINE_TOKENS * isinstance(episode.task, Propose)
 
     def _inform(self, episode: Episode, passages: Sequence[Passage]) -> None:
         room = self._room_for_results(episode)
