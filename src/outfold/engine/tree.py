@@ -16,7 +16,7 @@ from outfold.engine.forest import Block, Chunk
 
 ATTENTION = "outfold_tree"
 # Their tokens meet only in attention and in the layers that `recurrent` runs. Each is tested against the reference.
-ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "smollm3", "gemma3_text"})
+ARCHITECTURES = lean.LLAMA_LIKE | {"qwen3_5_text"}
 
 # Given a layer and its new keys and values [nodes, heads, size], gives each block's [rows, heads, width, size].
 KeyValueSource = Callable[[int, Tensor, Tensor], Iterable[Iterable[Tensor]]]
