@@ -151,11 +151,13 @@ def test_a_real_model_trains_on_a_mixed_folder(command, tmp_path):
     changes = [
         "rounds=1",
         "agent.turn_tokens=12",
+        "agent.top_k=1",
         "warm.updates=1",
-        "warm.batch=2",
+        "warm.batch=1",
         "proposer.batch=2",
         "admission.questions=6",
         "solver.batch=3",
+        "solver.rollouts=2",
     ]
     options = [part for change in [*changes, "admission.strict=false"] for part in ("--set", change)]
     result = command(

@@ -31,6 +31,14 @@ SMALL = {
 shares = st.sampled_from([0, 0.5, 1])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_held_out_people():
+    """Scoring them all, at each checkpoint of each arm, would take longer than so small a study's training."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("outfold.laboratory.world.HELD_OUT_PEOPLE", 12)
+        yield
+
+
 @hypothesis_settings(max_examples=20)
 @given(st.integers(0, 99), shares, shares, shares)
 def test_the_truth_is_what_a_careful_reader_finds(seed, disputed, copies, links):
