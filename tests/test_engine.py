@@ -133,14 +133,6 @@ def test_a_real_model_equals_the_reference(dtype, log_prob_error, gradient_error
     check_against_reference(SMOLLM, engine, log_prob_error, gradient_error, size=0.005)
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def all_ids(groups):
     return [trace.ids for group in groups for trace in group]
 

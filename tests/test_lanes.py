@@ -6,6 +6,8 @@ import pytest
 
 from outfold.engine.lanes import in_lanes
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 @pytest.mark.parametrize("size", [0, 1, 4, 5, 20])
 def test_results_come_in_order(size):
