@@ -222,6 +222,21 @@ def test_a_finished_session_frees_its_cache_without_the_collector(tiny_model):
         gc.enable()
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "gpt2"])
+def test_a_dropped_engine_frees_its_weights_without_the_collector(architecture, tmp_path):
+    model = make_model(tmp_path, architecture)
+    gc.disable()
+    try:
+        engine = make_engine(model)
+        adapter = random_adapter(engine)
+        engine.update(adapter, [[(trace, 1.0) for trace in group] for group in sample(engine, adapter)], 0.1, 1.0)
+        parts = list(map(weakref.ref, [*engine.body.modules(), *engine.body.parameters()]))
+        del engine
+        assert not [part() for part in parts if part() is not None]
+    finally:
+        gc.enable()
+
+
 def test_groups_with_no_advantage_skip_the_update(tiny_model):
     engine = make_engine(tiny_model)
     adapter, groups = random_adapter(engine), sample(engine, None)

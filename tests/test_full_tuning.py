@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from support.reference import make_engine, random_adapter, reference_log_probs, sample
@@ -6,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import outfold
 from outfold.config import load_config
+from outfold.engine.head import Head
 from outfold.runs import Run
 
 
@@ -24,6 +27,17 @@ def test_log_probs_and_gradients_equal_the_reference(architecture, tmp_path):
     loss.backward()
     expected = torch.cat([weight.grad.flatten() for weight in model.parameters()])
     assert (engine.gradient(adapter, weighted)[1] - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_copy_of_the_model_as_is_made_for_sharding_learns_in_its_own_weights(architecture, tmp_path):
+    engine = make_engine(make_model(tmp_path, architecture), tuning="full")
+    adapter = random_adapter(engine, size=0.01)
+    weighted = [[(trace, 1.0) for trace in group] for group in sample(engine, adapter)]
+    expected = engine.gradient(adapter, weighted)[1]
+    engine.tuning.learner = deepcopy(engine.tuning.model)
+    engine._learning_head = Head(engine.tuning.learner, engine.tokenizer)
+    assert (engine.gradient(adapter, weighted)[1] - expected).norm() < 1e-5 * expected.norm()
 
 
 def test_roles_and_the_base_keep_their_own_weights(tiny_model):

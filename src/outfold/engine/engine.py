@@ -83,7 +83,7 @@ class Engine:
             self.tuning = full.FullTuning(model)
         else:
             self.tuning = LoraTuning(model, settings.lora_rank, self.heap)
-        self.head = Head(model, self._prose_tokens)
+        self.head = Head(model, self.tokenizer)
         if self.shares_prefixes:
             tree.prepare(self.body)
         else:
@@ -98,13 +98,6 @@ class Engine:
     def _lanes(self) -> int:
         """Only the tree's architectures are known to keep no state of their own in a pass."""
         return 2 if self.shares_prefixes and self.tuning.takes_lanes and torch.get_num_threads() % 2 == 0 else 1
-
-    def _prose_tokens(self) -> list[int]:
-        added = self.tokenizer.added_tokens_decoder
-        pieces = self.tokenizer.batch_decode(
-            [[token] for token in range(min(len(self.tokenizer), len(self.head.weight)))]
-        )
-        return [token for token, piece in enumerate(pieces) if token not in added and not set(piece) & set("<>\n\r")]
 
     def new_adapter(self, seed: int = 0) -> Adapter:
         return self.tuning.new_adapter(seed)
@@ -210,4 +203,4 @@ class Engine:
 
     @cached_property
     def _learning_head(self) -> Head:
-        return Head(self.tuning.learner, self._prose_tokens) if self.tuning.in_lockstep else self.head
+        return Head(self.tuning.learner, self.tokenizer) if self.tuning.in_lockstep else self.head

@@ -1,6 +1,6 @@
 """The output head, run only where a token is chosen and only over the tokens that may be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,13 @@ from outfold.engine.trace import Choice
 
 
 class Head:
-    def __init__(self, model: Any, prose_tokens: Callable[[], list[int]]) -> None:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight: Tensor = layer.weight
         self.bias: Tensor | None = layer.bias
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
-        self._prose_tokens = prose_tokens
+        self._tokenizer = tokenizer
 
     @cached_property
     def _matrix(self) -> Matrix:
@@ -28,8 +28,9 @@ class Head:
 
     @cached_property
     def _not_prose(self) -> np.ndarray:
-        banned = np.ones(len(self.weight), bool)
-        banned[self._prose_tokens()] = False
+        banned, added = np.ones(len(self.weight), bool), self._tokenizer.added_tokens_decoder
+        pieces = self._tokenizer.batch_decode([[token] for token in range(min(len(self._tokenizer), len(banned)))])
+        banned[: len(pieces)] = [at in added or bool(set(piece) & set("<>\n\r")) for at, piece in enumerate(pieces)]
         return banned
 
     def log_probs(self, hidden: Tensor, choices: Sequence[Choice | None]) -> tuple[Tensor, np.ndarray]:

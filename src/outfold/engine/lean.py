@@ -1,7 +1,6 @@
 """Stand-ins for parts of transformers' layers. They do the same arithmetic in fewer passes over memory."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +11,11 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
 LLAMA_LIKE = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"})
 
 
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """In a subclass. A method bound to the module would keep its weights alive until the collector next ran."""
+    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
+
+
 def replace_attention(body: Any, attend: Attend) -> None:
     """Only so that we can rotate: transformers' way fills and adds a gradient for each half of a head."""
     if body.config.model_type not in LLAMA_LIKE:
@@ -19,8 +23,13 @@ def replace_attention(body: Any, attend: Attend) -> None:
     body.rotary_emb.register_forward_hook(_sign_sines)
     # Mistral's layers have no window of their own, and Llama ignores one in its configuration.
     everywhere = body.config.sliding_window if body.config.model_type == "mistral" else None
-    for part in (layer.self_attn for layer in body.layers):
-        part.forward = partial(_attention, part, attend, getattr(part, "sliding_window", everywhere))
+
+    def forward(part: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:
+        window = getattr(part, "sliding_window", everywhere)
+        return _attention(part, attend, window, hidden_states, position_embeddings), None
+
+    for layer in body.layers:
+        replace_forward(layer.self_attn, forward)
 
 
 def _sign_sines(_module: nn.Module, _inputs: Any, turns: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -29,17 +38,15 @@ def _sign_sines(_module: nn.Module, _inputs: Any, turns: tuple[Tensor, Tensor]) 
     return cosines, torch.cat([-first, second], -1)
 
 
-def _attention(
-    part: Any, attend: Attend, window: int | None, hidden_states: Tensor, position_embeddings: Any, **_: Any
-) -> tuple[Tensor, None]:
+def _attention(part: Any, attend: Attend, window: int | None, hidden_states: Tensor, turns: Any) -> Tensor:
     nodes, size = hidden_states.shape[1], part.head_dim
     query, key, value = (each(hidden_states).view(nodes, -1, size) for each in (part.q_proj, part.k_proj, part.v_proj))
     if hasattr(part, "q_norm"):
         query, key = part.q_norm(query), part.k_norm(key)
     if getattr(part, "use_rope", True):
-        cosines, sines = position_embeddings
+        cosines, sines = turns
         query, key = ((states * cosines).addcmul_(states.roll(size // 2, -1), sines) for states in (query, key))
-    return part.o_proj(attend(part.layer_idx, query, key, value, part.scaling, window).reshape(1, nodes, -1)), None
+    return part.o_proj(attend(part.layer_idx, query, key, value, part.scaling, window).reshape(1, nodes, -1))
 
 
 def replace_norms(body: Any) -> None:

@@ -100,7 +100,7 @@ class Scan:
         for call in self.calls:
             rows = hidden[0].index_select(0, call.nodes.flatten()).unflatten(0, call.nodes.shape)
             with _PADDING.set(call.padding):
-                outputs.append(type(mixer).forward(mixer, rows, cache=_Cache(states, call)).flatten(0, 1))
+                outputs.append(super(type(mixer), mixer).forward(rows, cache=_Cache(states, call)).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.places)[None]
 
 

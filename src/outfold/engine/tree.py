@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ def prepare(body: Any) -> None:
     lean.replace_norms(body)
     for mixer in recurrent.mixers(body):
         recurrent.close_gates_on_padding(mixer)
-        mixer.forward = partial(mix, mixer)
+        lean.replace_forward(mixer, mix)
     # Nodes whose final state is not wanted only lend keys and values, so they skip the last MLP.
     body.layers[-1].mlp.register_forward_pre_hook(narrow)
     body.layers[-1].mlp.register_forward_hook(widen)
