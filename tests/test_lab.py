@@ -22,6 +22,7 @@ from outfold.training.replay import ARMS
 SMALL = {
     "rounds": 2,
     "world.sources": 8,
+    "world.held_out": 12,
     "proposer.updates": 1,
     "proposer.batch": 24,
     "admission.questions": 32,
@@ -29,14 +30,6 @@ SMALL = {
     "solver.batch": 8,
 }
 shares = st.sampled_from([0, 0.5, 1])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_held_out_people():
-    """Scoring them all, at each checkpoint of each arm, would take longer than so small a study's training."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("outfold.laboratory.world.HELD_OUT_PEOPLE", 12)
-        yield
 
 
 @hypothesis_settings(max_examples=20)
@@ -61,6 +54,7 @@ def test_the_dials_turn():
     plain, full = (make_worlds(Dials(sources=9, disputed=s, copies=s, links=s), 0)[0] for s in (0, 1))
     assert [(len(w.passages), {p.text.count(":") for p in w.passages}) for w in (plain, full)] == [(9, {3}), (18, {8})]
     assert [len(world.questions(2, Random(0))) for world in (plain, full)] == [0, 27]
+    assert [len(make_worlds(dials, 0)[1].passages) for dials in (Dials(), Dials(held_out=5))] == [64, 5]
 
 
 def test_pretraining_makes_a_model_like_the_one_shipped(tmp_path):

@@ -27,13 +27,14 @@ OPENERS = (
     ("Please", "Now", "Kindly", "Quickly", "Next", "Finally"),
     ("tell", "find", "report", "show", "fetch", "list"),
 )
-HELD_OUT_PEOPLE = 64
+MOST_HELD_OUT = 64
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Dials(Section):
-    sources: int = Field(default=24, ge=4, le=len(NAMES) - HELD_OUT_PEOPLE)  # people
+    sources: int = Field(default=24, ge=4, le=len(NAMES) - MOST_HELD_OUT)  # people
+    held_out: int = Field(default=MOST_HELD_OUT, ge=4, le=MOST_HELD_OUT)  # other people, to be scored on
     disputed: Share = 0.5  # of the facts
     copies: Share = 0.0  # of the sheets: each has a second source, with its statements in another order
     links: Share = 1.0  # of the people: each has a partner
@@ -73,7 +74,7 @@ def make_worlds(dials: Dials, *seed: object) -> tuple[World, World]:
     names = Random(derive_seed("names", *seed)).sample(NAMES, len(NAMES))
     return (
         _make_world(names[-dials.sources :], dials, seed),
-        _make_world(names[:HELD_OUT_PEOPLE], dials, seed),
+        _make_world(names[: dials.held_out], dials, seed),
     )
 
 
