@@ -201,6 +201,15 @@ def test_a_guided_line_keeps_to_the_turn_s_limit_unless_it_is_taught(engine, tur
     assert agent.demonstrate(Propose(FERRY, 1), [example], agent.retriever).question == example.question
 
 
+@pytest.mark.parametrize("turn_tokens", [1, 3])
+def test_a_guided_query_keeps_to_the_turn_s_limit(engine, turn_tokens):
+    agent, question = guided(engine, FERRY, turns=2, turn_tokens=turn_tokens), "Which ferry carries the mail?"
+    asked = set(agent.chat.text(f" {question}"))
+    (episodes,) = agent.run(None, [Solve(question)], rollouts=8, seeds=[0])
+    written = [sum(asked <= pick.choice.ids for pick in episode.trace.picks) for episode in episodes]
+    assert max(written) == turn_tokens
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -6,14 +6,19 @@ import psutil
 import pytest
 import torch
 from support.reference import Steps, check_against_reference, make_engine, random_adapter, sample
+from support.scripted import Always
 from support.tiny import make_model
 
+from outfold.agents.episode import Solve
+from outfold.agents.rollout import Agent
+from outfold.config import AgentSettings, ProposerSettings
 from outfold.engine import attention, forest, lora, tree, tree_cache
 from outfold.engine.engine import Engine
 from outfold.engine.matrices import Matrix
 from outfold.engine.products import widths_of
 from outfold.engine.trace import Trace
 from outfold.runs import Run
+from outfold.training import ranks
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +137,16 @@ def test_sampling_for_an_update_without_reuse_keeps_no_table_and_frees_no_weight
     assert engine.gradient(adapter, []) is None  # as when no group has an advantage
     sample(engine, adapter)
     assert rested == [True]
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_following_rank_keeps_no_table_and_frees_weights_unless_an_update_follows(tiny_model, monkeypatch, learns):
+    engine, rested = reusing(tiny_model), []
+    monkeypatch.setattr(engine.tuning, "rest", lambda: rested.append(True))
+    monkeypatch.setattr(ranks, "rank", lambda: 1)
+    worker = ranks._Worker(Agent(engine, Always(), AgentSettings(turn_tokens=2), ProposerSettings()))
+    worker._sample(worker.adapter, [Solve("Why?")], [0], 2, learns)
+    assert (engine.products, rested) == (None, [] if learns else [True])
 
 
 def test_a_pass_that_fails_leaves_no_wrong_product(tiny_model):

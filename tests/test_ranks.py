@@ -67,7 +67,7 @@ def test_two_ranks_train_as_one_does(tiny_corpus, tiny_model, tiny_run, tmp_path
     assert json.loads(out)["checkpoints"][-1] == "round-2", errors
     assert_same_training(tmp_path, tiny_run)
     updates = [step["result"] for step in Run(tmp_path).steps.values() if "no_advantage" in step["result"]]
-    assert any(step["groups"] - step["no_advantage"] == 1 for step in updates)  # so one rank had no live group
+    assert {step["groups"] - step["no_advantage"] for step in updates} > {0, 1}  # live groups for no rank, one, or both
     by_rank = outfold.verify(tmp_path)["episodes_by_rank"]
     assert len(by_rank) == 2
     assert min(by_rank) > sum(by_rank) / 4
@@ -79,7 +79,7 @@ def test_two_hosts_that_shard_the_whole_model_train_as_one_process_does(tiny_cor
     assert job.returncode == 0, errors
     assert_same_training(tmp_path, full_run)
     updates = Run(tmp_path).results("solver")
-    assert any(step["groups"] - step["no_advantage"] == 1 for step in updates)  # so one rank made an idle pass
+    assert {step["groups"] - step["no_advantage"] for step in updates} >= {0, 1}  # with 1, a rank makes an idle pass
 
 
 def test_a_killed_rank_ends_the_job_and_one_process_resumes_it(train_tiny, tiny_corpus, tiny_model, tiny_run, tmp_path):

@@ -56,6 +56,7 @@ def test_stopping_after_every_step_in_turn_changes_nothing(train_tiny, tiny_run,
         except KeyboardInterrupt:
             stops += 1
     assert stops == len(Run(tiny_run).steps)
+    assert {step["applied"] for step in Run(tmp_path).results("solver")} == {True, False}
     assert contents(tmp_path) == contents(tiny_run)
 
 
@@ -82,7 +83,7 @@ def test_a_changed_input_is_refused_by_name(train_tiny, tiny_corpus, tmp_path):
     run, model, corpus = tmp_path / "run", make_model(tmp_path / "model"), shutil.copy(tiny_corpus, tmp_path)
     train_tiny(run, corpus, model, {"rounds": 2})
     before = contents(run)
-    with pytest.raises(UserError, match=r"seed is 1, but was 0; solver\.batch is 3, but was 6"):
+    with pytest.raises(UserError, match=r"seed is 1, but was 0; solver\.batch is 3, but was 4"):
         train_tiny(run, corpus, model, {"solver.batch": 3}, seed=1)
     with pytest.raises(UserError, match="rounds is 1, but round 2 has begun"):
         train_tiny(run, corpus, model, {"rounds": 1})

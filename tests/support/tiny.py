@@ -63,7 +63,7 @@ SETTINGS = {
     "warm.updates": 2,
     "warm.batch": 2,
     "proposer.updates": 1,
-    "proposer.batch": 6,
+    "proposer.batch": 4,
     "proposer.hop_weights": [3, 1, 0, 0],
     "proposer.learning_rate": 0.01,
     "admission.questions": 10,
@@ -72,7 +72,7 @@ SETTINGS = {
     "admission.strict": False,
     "admission.readings": 0,
     "solver.updates": 2,
-    "solver.batch": 6,
+    "solver.batch": 4,
     "solver.learning_rate": 0.01,
     "solver.auxiliary_budget": 0.5,
 }
