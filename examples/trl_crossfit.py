@@ -1,6 +1,6 @@
 """Two rounds of CrossFit with TRL's GRPOTrainer doing all the training, and then the audit. It runs on a CPU.
 
-The model and documents are the lab's, so the truth is known. Usage: python examples/trl_crossfit.py NEW_FOLDER
+The model and documents are the lab's, so the truth is known. Usage: python examples/trl_crossfit.py NEW_FOLDER [STEPS]
 """
 
 import copy
@@ -22,8 +22,8 @@ from outfold.integrations import CrossFit, proposer_reward
 from outfold.laboratory.setting import MODEL
 from outfold.laboratory.world import Dials, make_worlds
 
-STEPS, PROPOSAL_TOKENS, ANSWER_TOKENS = 4, 9, 3
-out = Path(sys.argv[1])
+PROPOSAL_TOKENS, ANSWER_TOKENS = 9, 3
+out, steps = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 4
 out.mkdir(parents=True)
 set_seed(0)
 world, _ = make_worlds(Dials(links=0), 0)
@@ -65,7 +65,7 @@ def matches_label(completions, label, **_):
 def train(model, rows, reward, tokens):
     settings = GRPOConfig(
         str(out / "trl"),
-        max_steps=STEPS,
+        max_steps=steps,
         per_device_train_batch_size=80,
         num_generations=5,
         max_completion_length=tokens,

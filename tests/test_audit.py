@@ -12,6 +12,7 @@ from random import Random
 
 import pytest
 from support.tiny import contents, read_log
+from transformers import GenerationConfig
 
 import outfold
 from outfold import UserError
@@ -139,12 +140,14 @@ def test_a_run_is_audited_by_stage_and_left_unchanged(server, tiny_run, tmp_path
 
 
 def test_a_real_server_answers_and_its_model_s_nonsense_resolves_nothing(tiny_model, tmp_path):
+    model = str(shutil.copytree(tiny_model, tmp_path / "model"))
+    GenerationConfig(eos_token_id=list(range(1, 700, 8))).save_pretrained(model)  # or it writes 1,024 tokens
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
         Path(sys.executable).with_name("transformers"),
         "serve",
-        tiny_model,
+        model,
         "--host=127.0.0.1",
         f"--port={port}",
     ]
@@ -154,7 +157,7 @@ def test_a_real_server_answers_and_its_model_s_nonsense_resolves_nothing(tiny_mo
         try:
             assert any("running on" in line for line in process.stderr)
             log = write_log(tmp_path / "log.jsonl", rows)
-            result = outfold.audit(log, judge=f"http://127.0.0.1:{port}", judge_model=tiny_model)
+            result = outfold.audit(log, judge=f"http://127.0.0.1:{port}", judge_model=model)
         finally:
             process.kill()
     assert (result["failed"], result["rounds"][0]["coverage"]) == (0, 0)

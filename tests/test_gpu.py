@@ -1,4 +1,4 @@
-"""What only a GPU does. Without one, recordings are played by a stand-in that replays the traced operators."""
+"""What only a GPU does. Without one, recordings are played by a stand-in that repeats their operators."""
 
 import gc
 import weakref
@@ -6,26 +6,18 @@ import weakref
 import pytest
 import torch
 from support.reference import Steps, make_engine, random_adapter, reference_log_probs, reference_model
+from support.tape import Taping
 from support.tiny import make_model
-from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM
 
 from outfold.engine import graphs, lean, tree, tree_cache
 from outfold.engine.trace import Trace
 
 
-class Tracing:
-    """Like a CUDA graph, a trace holds its tensors, runs none of the model's Python, and cannot branch on a value."""
-
-    def record(self, work, inputs):
-        output, traced = torch.empty_like(work()), make_fx(lambda: work())()
-        return graphs.Recording(lambda: output.copy_(traced()), inputs, output)
-
-
 def recording_engine(model, monkeypatch):
     """An engine that records, and the recordings that it plays."""
     engine, played, play = make_engine(model), [], graphs.Recording.__call__
-    engine.recorder = engine.recorder or Tracing()
+    engine.recorder = engine.recorder or Taping()
     monkeypatch.setattr(graphs.Recording, "__call__", lambda *given: played.append(given[0].replay) or play(*given))
     return engine, played
 

@@ -74,7 +74,7 @@ def test_it_needs_no_torch():
 
 def test_the_trl_example_trains_and_is_audited(tmp_path):
     script = Path(__file__).parents[1] / "examples" / "trl_crossfit.py"
-    done = subprocess.run([sys.executable, script, tmp_path / "out"], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, script, tmp_path / "out", "1"], capture_output=True, text=True, check=True)
     assert "Round 2: false agreement" in done.stdout
     before, after = (load_file(folder / "model.safetensors") for folder in (MODEL, tmp_path / "out" / "proposer"))
     assert any((before[name] != after[name]).any() for name in before)
