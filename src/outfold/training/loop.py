@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 
 from outfold.agents.rollout import Agent
+from outfold.config import WarmSettings
 from outfold.errors import UserError
 from outfold.exclusion import scoring_fold
 from outfold.progress import Progress
@@ -16,6 +17,7 @@ from outfold.seeds import derive_seed
 from outfold.training import admission
 from outfold.training.admission import Candidate, Verdict
 from outfold.training.batches import batch_of
+from outfold.training.drills import Drills, Lesson
 from outfold.training.examples import bundled_examples
 from outfold.training.roles import SOLVER, Roles, auxiliary
 from outfold.training.seeding import Seeding
@@ -35,6 +37,7 @@ class Loop:
         self.admitted: dict[int, list[Question]] = {}
         for row in journal.rows(Log.PROPOSALS):
             self._note(row["round"], [Candidate.from_row(row)])
+        self.has_drills = agent.guided and self.config.drill.updates > 0 and self.config.method != "supervised"
         self._draws = {"proposer": 0, "admission": 0}
 
     def round(self, number: int) -> None:
@@ -47,6 +50,8 @@ class Loop:
                     self.train_auxiliary(number - 1, fold)
             self.train_proposer(number)
             questions = self.admit(number)
+            if self.has_drills:
+                self.drill(number)
         self.train_solver(number, SOLVER, questions, self.config.solver.updates)
         self.roles.keep(SOLVER, number, f"round-{number}")
 
@@ -119,6 +124,24 @@ class Loop:
         self.progress.say(f"Round {number} proposals: {admission.describe(counts)}.")
         return questions
 
+    def drill(self, number: int) -> None:
+        """A review of the bundled examples follows, to bring the solver back to questions as people word them."""
+        settings, drills = self.config.drill, Drills(self.agent, self.seeding, self.config)
+        self._teach(number, "drill", settings.updates, partial(drills.step, number))
+        schedule = WarmSettings(updates=settings.reviews, batch=settings.batch, learning_rate=settings.review_rate)
+        with bundled_examples() as examples:
+            seed = derive_seed(self.config.seed, "review", number)
+            review = WarmStart(self.agent, examples, schedule, seed, proposes=False)
+            self._teach(number, "review", settings.reviews, lambda step: (*review.step(step), []))
+
+    def _teach(self, number: int, stage: str, steps: int, lesson: Callable[[int], Lesson]) -> None:
+        def learn(place: Row) -> Row:
+            if not place["step"]:
+                self.roles.restart_optimiser(SOLVER)
+            return self.roles.update(SOLVER, *lesson(place["step"]))
+
+        self._stage(number, stage, stage, steps, learn)
+
     def train_auxiliary(self, number: int, fold: int) -> None:
         questions = [
             question for question in self.admitted[number] if self.journal.folds[question.source or ""] == fold
@@ -140,6 +163,8 @@ class Loop:
         order, done = (0, (number - 1) * updates) if self.config.method == "supervised" else (number, 0)
 
         def update(place: Row) -> Row:
+            if self.has_drills and role == SOLVER and not place["step"]:
+                self.roles.restart_optimiser(SOLVER)
             batch = batch_of(questions, size, done + place["step"], derive_seed(self.config.seed, role, order))
             return self.steps.update_solver(place, role, batch, settings.learning_rate)
 

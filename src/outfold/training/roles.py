@@ -46,6 +46,10 @@ class Roles:
         update = apply(adapter, self.agent.gradient(adapter, groups), learning_rate, self.journal.config.gradient_clip)
         return self._record(role, sources) | asdict(update)
 
+    def restart_optimiser(self, role: str) -> None:
+        """Adam's averages for one kind of loss would mis-scale the steps of another."""
+        self.adapter(role).moments = {}
+
     def adopt(self, role: str, checkpoint: Path, sources: Iterable[str | None]) -> Row:
         """Take over saved weights, which had trained on `sources`."""
         self.adapter(role).load(checkpoint)

@@ -1,0 +1,78 @@
+"""Turns questions with known answers into traces for a supervised step.
+
+One question on a passage is searched for, and all of them are then asked after its results. They share that prefix,
+so each costs a quarter of an episode.
+"""
+
+from collections.abc import Sequence
+from random import Random
+
+from outfold.agents.episode import Action, Propose, Solve, Task
+from outfold.agents.rollout import Agent
+from outfold.agents.searching import Retriever, search
+from outfold.answers import contains
+from outfold.engine.gradient import Weighted
+from outfold.engine.trace import Trace
+from outfold.records import Passage, Question
+from outfold.training.examples import Chain
+
+RAMP_STEPS = 3
+READ = 0.1  # the share of passages that are handed over without a search
+
+
+class Lessons:
+    def __init__(self, agent: Agent, retriever: Retriever) -> None:
+        self.agent, self.retriever = agent, retriever
+
+    def answering(self, passage: Passage, questions: Sequence[Question], random: Random) -> list[Trace]:
+        first = next((q for q in random.sample(questions, len(questions)) if passage in self._found(q)), None)
+        shown = tuple(self._found(first)) if first else (passage,)
+        read = {q: self._shown(Solve(q.text, shown), Action(answer=q.answers[0])) for q in questions}
+        if not (first and read[first] and random.random() >= READ):
+            return [trace for traces in read.values() for trace in traces]
+        searched = self._shown(Solve(first.text), Action(query=first.text), Action(answer=first.answers[0]))
+        ending = self.agent.chat.markup("</information>")
+        others = (trace for question in questions if question != first for trace in read[question])
+        return searched + [_spliced(opening, trace, ending) for trace in others for opening in searched]
+
+    def proposing(self, questions: Sequence[Question]) -> list[Trace]:
+        ways = ((Propose(q.evidence[0], 1), Action(answer=q.answers[0], question=q.text)) for q in questions)
+        return [trace for way in ways for trace in self._shown(*way)]
+
+    def answering_chain(self, chain: Chain) -> list[Trace]:
+        question, label = chain.question.text, chain.question.answers[0]
+        at_once = any(contains(passage.text, label) for passage in self._found(chain.question))
+        again = [] if at_once else [Action(query=chain.bridge)]
+        return self._shown(Solve(question), Action(query=question), *again, Action(answer=label))
+
+    def proposing_chain(self, chain: Chain) -> list[Trace]:
+        written = Action(answer=chain.question.answers[0], question=chain.question.text)
+        return self._shown(Propose(chain.seed, 2), Action(query=chain.bridge), written)
+
+    def _shown(self, task: Task, *actions: Action) -> list[Trace]:
+        """The trace of these actions, or none if the grammar or a budget forbids them."""
+        episode = self.agent.demonstrate(task, actions, self.retriever)
+        return [] if episode is None else [episode.trace]
+
+    def _found(self, question: Question) -> list[Passage]:
+        (passages,) = search(self.retriever, [(question.text, None)], self.agent.settings.top_k).values()
+        return passages
+
+
+def weighed_evenly(groups: Sequence[Sequence[Trace]]) -> list[list[Weighted]]:
+    share = 1 / max(sum(map(len, groups)), 1)
+    return [[(trace, share) for trace in group] for group in groups]
+
+
+def falling_rate(peak: float, number: int, updates: int) -> float:
+    return peak * min((number + 1) / RAMP_STEPS, 1 - number / updates)
+
+
+def _spliced(opening: Trace, closing: Trace, joint: tuple[int, ...]) -> Trace:
+    """`opening` up to the last `joint`, and then `closing` from there on, with its picks alone."""
+    kept, start = (
+        max(at for at in range(len(trace.ids)) if tuple(trace.ids[at : at + len(joint)]) == joint)
+        for trace in (opening, closing)
+    )
+    picks = [pick._replace(position=pick.position - start + kept) for pick in closing.picks]
+    return Trace(opening.ids[:kept] + closing.ids[start:], picks)
