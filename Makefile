@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Few of the installed modules are ever imported, so they are compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup test lint demo bench
 
@@ -8,7 +10,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[dev,bench,datasets,dense,tensorboard]"
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable ".[dev,bench,datasets,dense,tensorboard]"
 	touch $@
 
 test: $(READY)
