@@ -47,6 +47,12 @@ def test_a_label_is_quoted_from_its_sentence_and_never_given_away(words, seed):
         assert not contains(question, label)
 
 
+def test_a_huge_word_is_left_out_of_questions():
+    sentence = SENTENCE.replace("cost", "x/" * 2000)
+    lengths = [len(question) for seed in range(9) for question, _ in gap_questions(sentence, unchanged, Random(seed))]
+    assert 0 < max(lengths) < len(SENTENCE) + 20
+
+
 def test_the_thesaurus_is_the_base_model_s_whatever_was_last_sampled(tiny_model):
     engine = make_engine(tiny_model, tuning="full")
     before = Thesaurus(engine)

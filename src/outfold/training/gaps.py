@@ -22,6 +22,7 @@ FUNCTION_WORDS = (OPENERS - {"called", "including"}) | set(
 )
 MARKS = '.,;:()"“”'
 PHRASE_WORDS, FEWEST_CLUES = 7, 3
+QUESTION_BYTES = 512  # one "word" can be a long URL, and the agent refuses a long question
 DROPPED, SWAPPED = 0.12, 0.18  # shares of a question's words, since people seldom repeat a sentence exactly
 
 Swap = Callable[[str, Random], str]  # gives a word like this one, or the same
@@ -46,7 +47,8 @@ def gap_questions(sentence: str, swap: Swap, random: Random) -> Iterator[tuple[s
             if random.random() < SWAPPED / (1 - DROPPED):
                 clues[at] = swap(clues[at], random)
         question = f"{opening} {' '.join(clues)}?"
-        if label and len(content) >= FEWEST_CLUES and not contains(question, label):
+        is_usable = len(content) >= FEWEST_CLUES and len(question.encode()) <= QUESTION_BYTES
+        if is_usable and label and not contains(question, label):
             yield question, label
 
 
