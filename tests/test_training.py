@@ -69,7 +69,7 @@ def test_the_result_calls_the_probe_agreement(train_tiny, tmp_path):
 def test_supervised_training_learns_its_labels(train_tiny, tmp_path):
     questions = tmp_path / "questions.jsonl"
     questions.write_text("".join(json.dumps({"question": f"{letter}", "answer": "no"}) + "\n" for letter in "BCDEFG"))
-    settings = {"rounds": 1, "solver.updates": 10, "warm.updates": 0, "solver.learning_rate": 0.02}
+    settings = {"rounds": 1, "solver.updates": 10, "solver.batch": 6, "warm.updates": 0, "solver.learning_rate": 0.02}
     result = train_tiny(tmp_path / "run", method="supervised", questions=questions, settings=settings)
     earned = [step["reward"] for step in Run(tmp_path / "run").results("solver")]
     assert earned[0] < 0.4 < 0.7 < earned[-1]

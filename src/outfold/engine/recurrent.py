@@ -96,11 +96,12 @@ class Scan:
         return [self.places, call.nodes, call.lengths, call.reads, call.writes]
 
     def run(self, states: States, mixer: Any, hidden: Tensor) -> Tensor:
+        original: Any = super(type(mixer), mixer)  # the tree has subclassed it
         outputs = []
         for call in self.calls:
             rows = hidden[0].index_select(0, call.nodes.flatten()).unflatten(0, call.nodes.shape)
             with _PADDING.set(call.padding):
-                outputs.append(super(type(mixer), mixer).forward(rows, cache=_Cache(states, call)).flatten(0, 1))
+                outputs.append(original.forward(rows, cache=_Cache(states, call)).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.places)[None]
 
 
