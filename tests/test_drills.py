@@ -4,18 +4,20 @@ from random import Random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
+from support.faults import stop_after
 from support.reference import make_engine, random_adapter, sample
 from support.tiny import HANDBOOK, contents
 
 from outfold.answers import contains
-from outfold.runs import Journal, Run
+from outfold.runs import Run
 from outfold.training import drills
 from outfold.training.drills import Thesaurus
 from outfold.training.gaps import gap_questions
 from outfold.training.seeding import Seeding
 
 SENTENCE = "The ferry was launched in 1984 by Ailsa Rennie, and cost £4 million at the old yard in Port of Oban."
-DRILLED = {"rounds": 1, "drill.updates": 2, "drill.batch": 2, "drill.reviews": 1, "proposer.updates": 0}
+DRILLED = {"drill.updates": 4, "drill.batch": 2, "drill.reviews": 1, "proposer.updates": 0}
 
 
 def unchanged(word, _random):
@@ -77,20 +79,20 @@ def drilled(train_tiny, corpus, tmp_path_factory):
     out, used = tmp_path_factory.mktemp("drilled"), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(drills, "gap_questions", lambda text, *more: used.append(text) or gap_questions(text, *more))
-        train_tiny(out, corpus, settings=DRILLED | {"rounds": 2})
+        train_tiny(out, corpus, settings=DRILLED)
     return Run(out), used
 
 
 def test_drills_train_the_solver_alone_and_record_its_sources(drilled):
     run, _ = drilled
     steps = run.results("drill") + run.results("review")
-    assert [(step["applied"], step["version"].partition(".")[0]) for step in steps] == [(True, "solver")] * 6
+    assert [(step["applied"], step["version"].partition(".")[0]) for step in steps] == [(True, "solver")] * 5
     history, last = run.history(), run.results("drill")[1]["version"]
     assert sum(history.has_trained_on(last, source) for source in run.folds) == 4
     assert not any(history.has_trained_on(run.results("warm")[-1]["version"], source) for source in run.folds)
 
 
-def test_rounds_go_on_through_the_corpus_and_leave_the_probe_alone(drilled):
+def test_drills_go_through_the_corpus_once_and_leave_the_probe_alone(drilled):
     run, used = drilled
     (held_out,) = (task.seed.text for task in Seeding(run.index, run.config, run.folds).probe)
     assert len(set(used)) == len(used)
@@ -100,19 +102,15 @@ def test_rounds_go_on_through_the_corpus_and_leave_the_probe_alone(drilled):
 
 
 def test_stopping_in_a_drill_or_around_it_changes_nothing(drilled, train_tiny, corpus, tmp_path, monkeypatch):
-    commit, settings = Journal._commit, DRILLED | {"rounds": 2}
-    stops = ["1/drill/0", "1/drill/1", "1/review/0"]
-
-    def commit_and_stop(self, step):
-        commit(self, step)
-        if step["key"] in stops:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Journal, "_commit", commit_and_stop)
+    stops, has_averages = ["1/drill/0", "1/drill/3", "1/review/0"], []
+    stop_after(monkeypatch, stops.__contains__)
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):
-            train_tiny(tmp_path, corpus, settings=settings)
-    train_tiny(tmp_path, corpus, settings=settings)
+            train_tiny(tmp_path, corpus, settings=DRILLED)
+        run = Run(tmp_path)
+        has_averages.append("adam.mean" in load_file(run.version_path(run.last_step["versions"]["solver"])))
+    assert has_averages == [True, False, False]  # each kind of loss begins with a fresh optimiser
+    train_tiny(tmp_path, corpus, settings=DRILLED)
     assert contents(tmp_path) == contents(drilled[0].folder)
 
 

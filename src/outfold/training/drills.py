@@ -8,17 +8,14 @@ from torch.nn import functional
 from outfold.agents.rollout import Agent
 from outfold.config import Config
 from outfold.engine.engine import Engine
-from outfold.engine.gradient import Weighted
 from outfold.records import Passage, Question
 from outfold.seeds import derive_seed
 from outfold.text import sentences
 from outfold.training.gaps import gap_questions
-from outfold.training.lessons import Lessons, falling_rate, weighed_evenly
+from outfold.training.lessons import Lesson, Lessons, falling_rate, weighed_evenly
 from outfold.training.seeding import Seeding
 
 NEIGHBOURS = 5
-
-type Lesson = tuple[list[list[Weighted]], float, list[str]]  # a step's traces, learning rate and sources
 
 
 class Drills:
@@ -26,10 +23,9 @@ class Drills:
         self.seeding, self.settings, self.seed = seeding, config.drill, config.seed
         self.lessons, self.thesaurus = Lessons(agent, agent.retriever), Thesaurus(agent.engine)
 
-    def step(self, round_number: int, number: int) -> Lesson:
-        """Each round goes on through the corpus from where the last stopped."""
+    def step(self, number: int) -> Lesson:
         settings = self.settings
-        first = ((round_number - 1) * settings.updates + number) * settings.batch
+        first = number * settings.batch
         passages = [self.seeding.passage("drill", first + at) for at in range(settings.batch)]
         random = Random(derive_seed(self.seed, "drill", first))
         groups = [self.lessons.answering(passage, self.questions(passage, random), random) for passage in passages]

@@ -46,9 +46,9 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
             seconds, _ = _timed(lambda: steps.update_proposer(place, some, loop.scorer_of))
             round_seconds += seconds / len(some) * config.proposer.batch * config.proposer.updates
     if loop.has_drills:  # a review's step is about as long
-        groups, _, _ = Drills(loop.agent, loop.seeding, config).step(1, 0)
+        groups, _, _ = Drills(loop.agent, loop.seeding, config).step(0)
         seconds, _ = _timed(lambda: loop.agent.gradient(loop.roles.adapter(SOLVER), groups))
-        round_seconds += seconds * (config.drill.updates + config.drill.reviews)
+        setup_seconds += seconds * (config.drill.updates + config.drill.reviews)
     batch = questions[: config.solver.batch]
     seconds, _ = _timed(lambda: steps.update_solver(place, SOLVER, batch, config.solver.learning_rate))
     auxiliary = config.folds.count * ceil(config.solver.updates * config.solver.auxiliary_budget) * config.cross_fitted

@@ -19,21 +19,26 @@ from outfold.training.examples import Chain
 RAMP_STEPS = 3
 READ = 0.1  # the share of passages that are handed over without a search
 
+type Lesson = tuple[list[list[Weighted]], float, list[str]]  # a step's traces, learning rate and sources
+
 
 class Lessons:
     def __init__(self, agent: Agent, retriever: Retriever) -> None:
         self.agent, self.retriever = agent, retriever
 
     def answering(self, passage: Passage, questions: Sequence[Question], random: Random) -> list[Trace]:
-        first = next((q for q in random.sample(questions, len(questions)) if passage in self._found(q)), None)
-        shown = tuple(self._found(first)) if first else (passage,)
-        read = {q: self._shown(Solve(q.text, shown), Action(answer=q.answers[0])) for q in questions}
-        if not (first and read[first] and random.random() >= READ):
-            return [trace for traces in read.values() for trace in traces]
-        searched = self._shown(Solve(first.text), Action(query=first.text), Action(answer=first.answers[0]))
+        searches = ((question, self._found(question)) for question in random.sample(questions, len(questions)))
+        first, shown = next(((q, found) for q, found in searches if passage in found), (None, [passage]))
+
+        def read(question: Question) -> list[Trace]:
+            return self._shown(Solve(question.text, tuple(shown)), Action(answer=question.answers[0]))
+
+        searched = first and self._shown(Solve(first.text), Action(query=first.text), Action(answer=first.answers[0]))
+        if not searched or random.random() < READ:
+            return [trace for question in questions for trace in read(question)]
         ending = self.agent.chat.markup("</information>")
-        others = (trace for question in questions if question != first for trace in read[question])
-        return searched + [_spliced(opening, trace, ending) for trace in others for opening in searched]
+        others = (trace for question in questions if question != first for trace in read(question))
+        return searched + [_spliced(searched[0], trace, ending) for trace in others]
 
     def proposing(self, questions: Sequence[Question]) -> list[Trace]:
         ways = ((Propose(q.evidence[0], 1), Action(answer=q.answers[0], question=q.text)) for q in questions)

@@ -17,8 +17,9 @@ from outfold.seeds import derive_seed
 from outfold.training import admission
 from outfold.training.admission import Candidate, Verdict
 from outfold.training.batches import batch_of
-from outfold.training.drills import Drills, Lesson
+from outfold.training.drills import Drills
 from outfold.training.examples import bundled_examples
+from outfold.training.lessons import Lesson
 from outfold.training.roles import SOLVER, Roles, auxiliary
 from outfold.training.seeding import Seeding
 from outfold.training.steps import Steps
@@ -50,8 +51,8 @@ class Loop:
                     self.train_auxiliary(number - 1, fold)
             self.train_proposer(number)
             questions = self.admit(number)
-            if self.has_drills:
-                self.drill(number)
+            if self.has_drills and number == 1:
+                self.drill()
         self.train_solver(number, SOLVER, questions, self.config.solver.updates)
         self.roles.keep(SOLVER, number, f"round-{number}")
 
@@ -73,11 +74,7 @@ class Loop:
         else:
             with bundled_examples() as examples:
                 lessons = WarmStart(self.agent, examples, settings, self.config.seed)
-
-                def learn(place: Row) -> Row:
-                    return self.roles.update(WARM, *lessons.step(place["step"]), sources=[])
-
-                self._stage(0, "warm", "warm start", settings.updates, learn)
+                self._teach(0, "warm", "warm start", WARM, settings.updates, lessons.step)
         self.roles.keep(WARM, 0, WARM)
 
     def make_probe(self) -> list[Question]:
@@ -124,23 +121,20 @@ class Loop:
         self.progress.say(f"Round {number} proposals: {admission.describe(counts)}.")
         return questions
 
-    def drill(self, number: int) -> None:
+    def drill(self) -> None:
         """A review of the bundled examples follows, to bring the solver back to questions as people word them."""
-        settings, drills = self.config.drill, Drills(self.agent, self.seeding, self.config)
-        self._teach(number, "drill", settings.updates, partial(drills.step, number))
+        settings = self.config.drill
+        self._teach(1, "drill", "drill", SOLVER, settings.updates, Drills(self.agent, self.seeding, self.config).step)
         schedule = WarmSettings(updates=settings.reviews, batch=settings.batch, learning_rate=settings.review_rate)
         with bundled_examples() as examples:
-            seed = derive_seed(self.config.seed, "review", number)
-            review = WarmStart(self.agent, examples, schedule, seed, proposes=False)
-            self._teach(number, "review", settings.reviews, lambda step: (*review.step(step), []))
+            review = WarmStart(self.agent, examples, schedule, derive_seed(self.config.seed, "review"), proposes=False)
+            self._teach(1, "review", "review", SOLVER, settings.reviews, review.step)
 
-    def _teach(self, number: int, stage: str, steps: int, lesson: Callable[[int], Lesson]) -> None:
+    def _teach(self, number: int, stage: str, label: str, role: str, steps: int, plan: Callable[[int], Lesson]) -> None:
         def learn(place: Row) -> Row:
-            if not place["step"]:
-                self.roles.restart_optimiser(SOLVER)
-            return self.roles.update(SOLVER, *lesson(place["step"]))
+            return self.roles.update(role, *plan(place["step"]), ends_course=place["step"] == steps - 1)
 
-        self._stage(number, stage, stage, steps, learn)
+        self._stage(number, stage, label, steps, learn)
 
     def train_auxiliary(self, number: int, fold: int) -> None:
         questions = [
@@ -163,8 +157,6 @@ class Loop:
         order, done = (0, (number - 1) * updates) if self.config.method == "supervised" else (number, 0)
 
         def update(place: Row) -> Row:
-            if self.has_drills and role == SOLVER and not place["step"]:
-                self.roles.restart_optimiser(SOLVER)
             batch = batch_of(questions, size, done + place["step"], derive_seed(self.config.seed, role, order))
             return self.steps.update_solver(place, role, batch, settings.learning_rate)
 
