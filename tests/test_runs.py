@@ -6,12 +6,12 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from support.faults import FAULTS, stop_after, train_in_child
+from support.faults import FAULTS, train_in_child
 from support.tiny import SETTINGS, contents, make_model, read_log
 
 import outfold
 from outfold import UserError
-from outfold.runs import Log, Run, is_run, opening
+from outfold.runs import Journal, Log, Run, is_run, opening
 
 KILL_POINTS = int(os.environ.get("OUTFOLD_KILL_POINTS", len(FAULTS)))
 STORED = Path(__file__).parent / "stored"
@@ -42,8 +42,13 @@ def test_a_killed_run_resumes_to_the_same_result(arguments, unbroken, tmp_path, 
 
 
 def test_stopping_after_every_step_in_turn_changes_nothing(train_tiny, tiny_run, tmp_path, monkeypatch):
-    stops = 0
-    stop_after(monkeypatch, lambda _: True)
+    commit, stops = Journal._commit, 0
+
+    def commit_and_stop(self, step):
+        commit(self, step)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "_commit", commit_and_stop)
     while stops <= 100:
         try:
             train_tiny(tmp_path)

@@ -24,13 +24,7 @@ from outfold.errors import UserError
 
 PRESETS = ("smoke", "quick", "standard", "paper")
 # The presets' rates are for LoRA, and would wreck a model that is trained whole.
-FULL_TUNING_RATES = {
-    "warm.learning_rate": 5e-5,
-    "drill.learning_rate": 2e-5,
-    "drill.review_rate": 1.5e-5,
-    "proposer.learning_rate": 1e-6,
-    "solver.learning_rate": 1e-6,
-}
+FULL_TUNING_RATES = {"warm.learning_rate": 5e-5, "proposer.learning_rate": 1e-6, "solver.learning_rate": 1e-6}
 # No user, password or query, which would be saved with the run.
 ServerUrl = Annotated[str, Field(pattern=r"^https?://[^@?#\s/]+(/[^?#\s]*)?$")]
 
@@ -127,14 +121,6 @@ class AdmissionSettings(Section):
     confirmations: PositiveInt = 2
 
 
-class DrillSettings(Section):
-    updates: NonNegativeInt = 0
-    batch: PositiveInt = 4
-    learning_rate: PositiveFloat = 4e-4
-    reviews: NonNegativeInt = 32
-    review_rate: PositiveFloat = 3e-4
-
-
 class SolverSettings(Section):
     updates: PositiveInt = 8
     batch: PositiveInt = 16
@@ -160,7 +146,6 @@ class Config(Section):
     warm: WarmSettings = WarmSettings()
     proposer: ProposerSettings = ProposerSettings()
     admission: AdmissionSettings = AdmissionSettings()
-    drill: DrillSettings = DrillSettings()
     solver: SolverSettings = SolverSettings()
 
     @property

@@ -1,4 +1,4 @@
-"""Stops a run after a step, or trains in a child process that meets a fault at a seeded point."""
+"""Trains in a child process that meets a fault at a seeded point."""
 
 import multiprocessing
 import os
@@ -11,22 +11,10 @@ from random import Random
 import torch
 
 import outfold
-from outfold.runs import Journal, journal, opening
+from outfold.runs import journal, opening
 
 FAULTS = ("SIGKILL", "SIGINT", "SIGTERM", "torn write", "after a write", "full disk")
 WRITE = journal.write_durably
-
-
-def stop_after(monkeypatch, is_wanted):
-    """Ctrl-C, as soon as a step with such a key is saved."""
-    commit = Journal._commit
-
-    def commit_and_stop(self, step):
-        commit(self, step)
-        if is_wanted(step["key"]):
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Journal, "_commit", commit_and_stop)
 
 
 def _on_write(number, action):

@@ -102,11 +102,6 @@ class Engine:
     def new_adapter(self, seed: int = 0) -> Adapter:
         return self.tuning.new_adapter(seed)
 
-    def embeddings(self, tokens: list[int]) -> Tensor:
-        """The base model's, in float32 on the CPU."""
-        self.tuning.for_sampling(None)()
-        return self.body.get_input_embeddings().weight.detach()[tokens].float().cpu()
-
     @contextmanager
     def before_update(self, adapter: Adapter, *, reuse: bool = True) -> Iterator[None]:
         """Around sampling that `adapter` will next be trained on, so that the update can reuse its products."""

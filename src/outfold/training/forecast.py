@@ -15,7 +15,6 @@ from outfold.records import Question
 from outfold.runs import Row
 from outfold.training import admission
 from outfold.training.admission import Verdict
-from outfold.training.drills import Drills
 from outfold.training.loop import Loop
 from outfold.training.roles import SOLVER
 
@@ -45,10 +44,6 @@ def forecast(loop: Loop, scored_questions: int) -> Row:
             some = tasks[: config.proposer.batch]
             seconds, _ = _timed(lambda: steps.update_proposer(place, some, loop.scorer_of))
             round_seconds += seconds / len(some) * config.proposer.batch * config.proposer.updates
-    if loop.has_drills:  # a review's step is about as long
-        groups, _, _ = Drills(loop.agent, loop.seeding, config).step(0)
-        seconds, _ = _timed(lambda: loop.agent.gradient(loop.roles.adapter(SOLVER), groups))
-        setup_seconds += seconds * (config.drill.updates + config.drill.reviews)
     batch = questions[: config.solver.batch]
     seconds, _ = _timed(lambda: steps.update_solver(place, SOLVER, batch, config.solver.learning_rate))
     auxiliary = config.folds.count * ceil(config.solver.updates * config.solver.auxiliary_budget) * config.cross_fitted

@@ -19,8 +19,6 @@ from outfold.training.examples import Chain
 RAMP_STEPS = 3
 READ = 0.1  # the share of passages that are handed over without a search
 
-type Lesson = tuple[list[list[Weighted]], float, list[str]]  # a step's traces, learning rate and sources
-
 
 class Lessons:
     def __init__(self, agent: Agent, retriever: Retriever) -> None:

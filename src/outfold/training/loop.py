@@ -7,7 +7,6 @@ from math import ceil
 from pathlib import Path
 
 from outfold.agents.rollout import Agent
-from outfold.config import WarmSettings
 from outfold.errors import UserError
 from outfold.exclusion import scoring_fold
 from outfold.progress import Progress
@@ -17,9 +16,7 @@ from outfold.seeds import derive_seed
 from outfold.training import admission
 from outfold.training.admission import Candidate, Verdict
 from outfold.training.batches import batch_of
-from outfold.training.drills import Drills
 from outfold.training.examples import bundled_examples
-from outfold.training.lessons import Lesson
 from outfold.training.roles import SOLVER, Roles, auxiliary
 from outfold.training.seeding import Seeding
 from outfold.training.steps import Steps
@@ -38,7 +35,6 @@ class Loop:
         self.admitted: dict[int, list[Question]] = {}
         for row in journal.rows(Log.PROPOSALS):
             self._note(row["round"], [Candidate.from_row(row)])
-        self.has_drills = agent.guided and self.config.drill.updates > 0 and self.config.method != "supervised"
         self._draws = {"proposer": 0, "admission": 0}
 
     def round(self, number: int) -> None:
@@ -51,8 +47,6 @@ class Loop:
                     self.train_auxiliary(number - 1, fold)
             self.train_proposer(number)
             questions = self.admit(number)
-            if self.has_drills and number == 1:
-                self.drill()
         self.train_solver(number, SOLVER, questions, self.config.solver.updates)
         self.roles.keep(SOLVER, number, f"round-{number}")
 
@@ -74,7 +68,11 @@ class Loop:
         else:
             with bundled_examples() as examples:
                 lessons = WarmStart(self.agent, examples, settings, self.config.seed)
-                self._teach(0, "warm", "warm start", WARM, settings.updates, lessons.step)
+
+                def learn(place: Row) -> Row:
+                    return self.roles.update(WARM, *lessons.step(place["step"]), sources=[])
+
+                self._stage(0, "warm", "warm start", settings.updates, learn)
         self.roles.keep(WARM, 0, WARM)
 
     def make_probe(self) -> list[Question]:
@@ -120,21 +118,6 @@ class Loop:
         self.journal.step("admitted", number, 0, lambda: {"verdicts": counts, **admission.diversity(questions)})
         self.progress.say(f"Round {number} proposals: {admission.describe(counts)}.")
         return questions
-
-    def drill(self) -> None:
-        """A review of the bundled examples follows, to bring the solver back to questions as people word them."""
-        settings = self.config.drill
-        self._teach(1, "drill", "drill", SOLVER, settings.updates, Drills(self.agent, self.seeding, self.config).step)
-        schedule = WarmSettings(updates=settings.reviews, batch=settings.batch, learning_rate=settings.review_rate)
-        with bundled_examples() as examples:
-            review = WarmStart(self.agent, examples, schedule, derive_seed(self.config.seed, "review"), proposes=False)
-            self._teach(1, "review", "review", SOLVER, settings.reviews, review.step)
-
-    def _teach(self, number: int, stage: str, label: str, role: str, steps: int, plan: Callable[[int], Lesson]) -> None:
-        def learn(place: Row) -> Row:
-            return self.roles.update(role, *plan(place["step"]), ends_course=place["step"] == steps - 1)
-
-        self._stage(number, stage, label, steps, learn)
 
     def train_auxiliary(self, number: int, fold: int) -> None:
         questions = [

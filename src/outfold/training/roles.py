@@ -39,19 +39,11 @@ class Roles:
         return self._adapters[role]
 
     def update(
-        self,
-        role: str,
-        groups: Sequence[Sequence[Weighted]],
-        learning_rate: float,
-        sources: Iterable[str | None],
-        *,
-        ends_course: bool = False,
+        self, role: str, groups: Sequence[Sequence[Weighted]], learning_rate: float, sources: Iterable[str | None]
     ) -> Row:
         """Take one step, which makes a new version. All `sources` count as trained on, even those with no advantage."""
         adapter = self.adapter(role)
         update = apply(adapter, self.agent.gradient(adapter, groups), learning_rate, self.journal.config.gradient_clip)
-        if ends_course:  # Adam's averages for one kind of loss would mis-scale the steps of another
-            adapter.moments = {}
         return self._record(role, sources) | asdict(update)
 
     def adopt(self, role: str, checkpoint: Path, sources: Iterable[str | None]) -> Row:

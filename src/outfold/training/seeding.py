@@ -34,18 +34,9 @@ class Seeding:
         drawn = list(islice(((number, task) for number, task in tasks if task.seed not in self._held_out), size))
         return [task for _, task in drawn], drawn[-1][0] + 1
 
-    def passage(self, stream: str, number: int) -> Passage:
-        return self.index[self._position(stream, number)]
-
-    def is_in_probe(self, source: str, sentence: str) -> bool:
-        return any(seed.source == source and sentence in seed.text for seed in self._held_out)
-
-    def _position(self, stream: str, number: int) -> int:
-        visit, place = divmod(number, len(self.index))
-        return _shuffled(place, len(self.index), Random(derive_seed(self.seed, stream, "order", visit)))
-
     def _task(self, stream: str, number: int) -> Propose:
-        visit, position = number // len(self.index), self._position(stream, number)
+        visit, place = divmod(number, len(self.index))
+        position = _shuffled(place, len(self.index), Random(derive_seed(self.seed, stream, "order", visit)))
         passage = self.index[position]
         parts = _parts(passage.text, self.settings.source_sentences)
         text = parts[(derive_seed(self.seed, stream, "part", position) + visit) % len(parts)]

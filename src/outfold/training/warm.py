@@ -5,12 +5,13 @@ from random import Random
 
 from outfold.agents.rollout import Agent
 from outfold.config import WarmSettings
+from outfold.engine.gradient import Weighted
 from outfold.engine.trace import Trace
 from outfold.records import Passage
 from outfold.seeds import derive_seed
 from outfold.training.batches import batch_of
 from outfold.training.examples import Chain, Examples
-from outfold.training.lessons import Lesson, Lessons, falling_rate, weighed_evenly
+from outfold.training.lessons import Lessons, falling_rate, weighed_evenly
 
 WRITTEN = 0.5  # the share of passages whose questions are also written, which teaches the proposer
 
@@ -23,11 +24,12 @@ class WarmStart:
         self.lessons = Lessons(agent, examples.index)
         self.topics: list[Passage | Chain] = [*examples.by_passage, *examples.chains]
 
-    def step(self, number: int) -> Lesson:
+    def step(self, number: int) -> tuple[list[list[Weighted]], float]:
+        """The weighted traces of one step, and its learning rate."""
         random, settings = Random(derive_seed(self.seed, "warm", number)), self.settings
         topics = batch_of(self.topics, settings.batch, number, derive_seed(self.seed, "warm"))
         groups = [group for topic in topics for group in self._groups(topic, random)]
-        return weighed_evenly(groups), falling_rate(settings.learning_rate, number, settings.updates), []
+        return weighed_evenly(groups), falling_rate(settings.learning_rate, number, settings.updates)
 
     def _groups(self, topic: Passage | Chain, random: Random) -> Iterator[list[Trace]]:
         if isinstance(topic, Chain):
