@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+INSTALL ?= $(BIN)/pip install --disable-pip-version-check
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,11 +11,11 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable ".[dev,bench,datasets,dense,tensorboard]"
+	$(INSTALL) --quiet --no-compile --constraint constraints.txt --editable ".[dev,bench,datasets,dense,tensorboard]"
 	touch $@
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,6 +7,12 @@ from hypothesis import settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+SLOW_FILES = {f"test_{name}" for name in ("commands", "engine", "lab", "ranks", "runs", "vllm")}
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
 
 
 @pytest.fixture(scope="session")
