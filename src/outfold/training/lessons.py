@@ -11,12 +11,10 @@ from outfold.agents.episode import Action, Propose, Solve, Task
 from outfold.agents.rollout import Agent
 from outfold.agents.searching import Retriever, search
 from outfold.answers import contains
-from outfold.engine.gradient import Weighted
 from outfold.engine.trace import Trace
 from outfold.records import Passage, Question
 from outfold.training.examples import Chain
 
-RAMP_STEPS = 3
 READ = 0.1  # the share of passages that are handed over without a search
 
 
@@ -60,15 +58,6 @@ class Lessons:
     def _found(self, question: Question) -> list[Passage]:
         (passages,) = search(self.retriever, [(question.text, None)], self.agent.settings.top_k).values()
         return passages
-
-
-def weighed_evenly(groups: Sequence[Sequence[Trace]]) -> list[list[Weighted]]:
-    share = 1 / max(sum(map(len, groups)), 1)
-    return [[(trace, share) for trace in group] for group in groups]
-
-
-def falling_rate(peak: float, number: int, updates: int) -> float:
-    return peak * min((number + 1) / RAMP_STEPS, 1 - number / updates)
 
 
 def _spliced(opening: Trace, closing: Trace, joint: tuple[int, ...]) -> Trace:
